@@ -1,0 +1,20 @@
+"""The writing side: records trajectories as OpenTelemetry spans and token records. See docs/tracer.md."""
+
+from rollscope.tracer.layout import RunError
+from rollscope.tracer.operations import Compression, Reward, ToolCall, Turn, current_tool_call
+from rollscope.tracer.recorder import Recorder
+from rollscope.tracer.secrets import register_secret
+from rollscope.tracer.trajectory import Trajectory, current_trajectory
+
+__all__ = [
+    "Compression",
+    "Recorder",
+    "Reward",
+    "RunError",
+    "ToolCall",
+    "Trajectory",
+    "Turn",
+    "current_tool_call",
+    "current_trajectory",
+    "register_secret",
+]

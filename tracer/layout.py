@@ -1,0 +1,120 @@
+"""Where a run keeps its files. docs/storage-format.md describes each of them."""
+
+import hashlib
+import json
+import os
+import tempfile
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+FORMAT_VERSION = 1
+
+
+class RunError(Exception):
+    """A run directory cannot be used. The message names the path and the fix."""
+
+
+class SegmentId(NamedTuple):
+    """One piece of a writer's journal. It keeps this name when it is sealed."""
+
+    writer: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.writer}-{self.number:06d}"
+
+
+@dataclass(frozen=True)
+class RunDirectory:
+    path: Path
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "run.json"
+
+    def journal(self, segment: SegmentId) -> Path:
+        return self.path / "journal" / f"{segment}.journal"
+
+    def sealed(self, segment: SegmentId) -> Path:
+        return self.path / "sealed" / str(segment)
+
+    def writer_status(self, writer: str) -> Path:
+        return self.path / "writers" / f"{writer}.json"
+
+    def asset(self, folder: str, digest: str) -> Path:
+        return self.path / folder / f"{digest}.json"
+
+    def scratch(self) -> Path:
+        """An unused name from which a finished file can be renamed into place."""
+        return self.path / "tmp" / uuid.uuid4().hex
+
+    def journal_segments(self) -> list[SegmentId]:
+        return self._segments("journal", ".journal")
+
+    def sealed_segments(self) -> list[SegmentId]:
+        return self._segments("sealed", "")
+
+    def writers(self) -> list[str]:
+        return self._stems("writers", ".json")
+
+    @classmethod
+    def create(cls, path: Path) -> Self:
+        """Open `path` for writing, as a new run or as the continuation of one."""
+        run = cls(path.expanduser().absolute())
+        try:
+            if run.manifest.exists():
+                run.check_format()
+            for folder in ("tmp", "journal", "sealed", "writers", "configs", "tokenizers"):
+                (run.path / folder).mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=run.path / "journal").close()
+            if not run.manifest.exists():
+                run.publish(run.manifest, json.dumps({"rollscope_format": FORMAT_VERSION}).encode())
+        except OSError as error:
+            raise RunError(f"Cannot write to {run.path}: {error.strerror}.") from None
+        return run
+
+    def check_format(self) -> None:
+        try:
+            version = json.loads(self.manifest.read_bytes())["rollscope_format"]
+            is_newer = version > FORMAT_VERSION
+        except OSError as error:
+            raise RunError(f"Cannot read {self.manifest}: {error.strerror}.") from None
+        except (ValueError, KeyError, TypeError):
+            raise RunError(
+                f'{self.manifest} is damaged or belongs to another program: it has no number under "rollscope_format". '
+                f'If this is a rollscope run, make the file read {{"rollscope_format": {FORMAT_VERSION}}}.'
+            ) from None
+        if is_newer:
+            raise RunError(
+                f"{self.manifest} says format {version}, and this rollscope knows formats up to {FORMAT_VERSION}. "
+                "Upgrade rollscope."
+            )
+
+    def publish(self, target: Path, content: bytes) -> None:
+        """Write a file so that a reader sees all of it or none of it."""
+        scratch = self.scratch()
+        try:
+            scratch.write_bytes(content)
+            scratch.replace(target)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+    def store_asset(self, folder: str, content: bytes) -> str:
+        """Keep `content` under its digest, because a job that continues a run may bring another model or config."""
+        digest = hashlib.sha256(content).hexdigest()[:16]
+        if not self.asset(folder, digest).exists():
+            self.publish(self.asset(folder, digest), content)
+        return digest
+
+    def _segments(self, folder: str, suffix: str) -> list[SegmentId]:
+        names = (stem.rpartition("-") for stem in self._stems(folder, suffix))
+        return sorted(SegmentId(writer, int(number)) for writer, _, number in names if writer and number.isdecimal())
+
+    def _stems(self, folder: str, suffix: str) -> list[str]:
+        try:
+            names = os.listdir(self.path / folder)  # noqa: PTH208 (polled over thousands of names)
+        except FileNotFoundError:  # Archives and object stores drop empty folders.
+            return []
+        return [name.removesuffix(suffix) for name in names if name.endswith(suffix) and not name.startswith(".")]

@@ -1,0 +1,188 @@
+"""The things that a trajectory does. Each is one OpenTelemetry span and one row, and a context manager.
+
+An exception that leaves the `with` block is recorded and passes on unchanged. No method raises one of its own.
+"""
+
+import asyncio
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from contextvars import ContextVar
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+
+from rollscope.tracer import raw
+from rollscope.tracer.records import CompressionRow, RewardRow, SpanRow, Status, ToolCallRow, TurnRow
+from rollscope.tracer.spans import OPERATION
+from rollscope.tracer.text import describe_error, format_traceback, is_unicode, storable
+from rollscope.tracer.tokens import ContextWindow, as_list, pack
+
+if TYPE_CHECKING:
+    from rollscope.tracer.recorder import Recorder
+
+RowT = TypeVar("RowT", bound=SpanRow)
+
+
+def as_number(kind: type[int] | type[float], value: Any) -> Any:
+    """A value for a numeric column, which may have come as a tensor, or None if it is no such number."""
+    with suppress(Exception):
+        number = kind(value)
+        if kind is float or -(2**63) <= number < 2**63:
+            return number
+    return None
+
+
+class Operation(Generic[RowT]):
+    span_kind = trace.SpanKind.INTERNAL
+
+    def __init__(self, recorder: "Recorder", row: RowT) -> None:
+        self.recorder, self.row = recorder, row
+        self.span: trace.Span = trace.INVALID_SPAN
+        self.ended = False
+        self._notes: dict[str, str] = {}
+        # Where the work runs, for the watchdog.
+        self.thread_id = threading.get_ident()
+        self.task: asyncio.Task[Any] | None = None
+        with suppress(RuntimeError):
+            self.task = asyncio.current_task()
+
+    def start(self, name: str, attributes: dict[str, Any], parent: trace.Span | None = None) -> None:
+        # The span never becomes the current one, or it would adopt the spans of the user's own tracing.
+        context = Context({OPERATION: self})
+        if parent is not None:
+            context = trace.set_span_in_context(parent, context)
+        attributes = {key: value for key, value in attributes.items() if value is not None}
+        self.span = self.recorder.tracer.start_span(storable(name), context, self.span_kind, attributes)
+
+    def note(self, **metadata: object) -> None:
+        """Add keys to the `metadata` column. Values are copied now, so later changes to them are not seen."""
+        with self.recorder.losses.guard("metadata"):
+            for key, value in metadata.items():
+                self._notes[raw.encode(storable(key))] = raw.encode(value, self.recorder.losses)
+            if self._notes:
+                self.row.metadata = "{" + ",".join(f"{key}:{value}" for key, value in self._notes.items()) + "}"
+
+    def fail(self, cause: BaseException | str, status: Status | None = None) -> None:
+        """Mark the operation as failed. The first cause stands, since later ones tend to be its consequences."""
+        with self.recorder.losses.guard("an error"):
+            if self.row.status != "running":
+                return
+            if isinstance(cause, str):
+                self.row.status, self.row.error = status or "error", storable(cause)
+            else:
+                self.row.status = status or self._status_of(cause)
+                self.row.error, self.row.traceback = describe_error(cause), format_traceback(cause)
+            self.span.set_attribute("error.type", self.row.status if isinstance(cause, str) else type(cause).__name__)
+            self.span.set_status(trace.StatusCode.ERROR, self.row.error)
+
+    def end(self) -> None:
+        if self.ended:
+            return
+        self.ended, self.task = True, None
+        with self.recorder.losses.guard("the end of a span"):
+            if self.row.status == "running":
+                self.row.status = "ok"
+            self.span.end()
+
+    def _status_of(self, error: BaseException) -> Status:
+        return "cancelled" if isinstance(error, asyncio.CancelledError | KeyboardInterrupt | GeneratorExit) else "error"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is not None:
+            self.fail(error)
+        self.end()
+
+
+class Turn(Operation[TurnRow]):
+    """One generate call."""
+
+    span_kind = trace.SpanKind.CLIENT
+    # Set while this is the trajectory's latest turn: only then is its output part of what the next prompt extends.
+    window: ContextWindow | None = None
+
+    def generated(self, output_ids: Iterable[int], logprobs: Iterable[float] | None = None, **metadata: object) -> None:
+        self.note(**metadata)
+        with self.recorder.losses.guard("a turn's output"):
+            ids = as_list(output_ids)
+            self.row.output_ids, self.row.output_tokens = pack("i", ids), len(ids)
+            if self.window is not None:
+                self.window.extend(ids)
+            self.span.set_attribute("gen_ai.usage.output_tokens", len(ids))
+            self.row.logprobs = pack("f", logprobs)
+
+
+_current_tool_call: "ContextVar[ToolCall | None]" = ContextVar("rollscope_tool_call", default=None)
+
+
+def current_tool_call() -> "ToolCall | None":
+    """The call inside whose `with` block this code runs."""
+    call = _current_tool_call.get()
+    return call if call is not None and not call.ended else None
+
+
+class ToolCall(Operation[ToolCallRow]):
+    """One call that the model wrote, whether or not it ran."""
+
+    shown: str | None = None
+
+    def returned(
+        self, result: str | None, *, reward: float | None = None, metadata: object = None, **extras: object
+    ) -> None:
+        """`metadata` becomes the whole `metadata` column. `extras`, such as images, go to the `extras` column."""
+        losses = self.recorder.losses
+        with losses.guard("a tool's result"):
+            self.row.reward = as_number(float, reward)
+            if reward is not None and self.row.reward is None:
+                extras["reward"] = reward
+            if isinstance(result, str):
+                self.row.result = storable(result)
+            if result is not None and not (isinstance(result, str) and is_unicode(result)):
+                extras["result"] = result  # The text column cannot hold it exactly.
+            if metadata is not None:
+                self.row.metadata = raw.encode(metadata, losses)
+            if extras:
+                self.row.extras = raw.encode(extras, losses)
+
+    def will_show(self, text: str) -> None:
+        """Say what the loop puts in the next prompt for this call. It counts as delivered once that prompt is sent."""
+        with self.recorder.losses.guard("what the model was shown"):
+            self.shown = storable(text)
+
+    def _status_of(self, error: BaseException) -> Status:
+        return "timeout" if isinstance(error, TimeoutError) else super()._status_of(error)
+
+    def __enter__(self) -> Self:
+        self._outer = _current_tool_call.get()
+        _current_tool_call.set(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if _current_tool_call.get() is self:  # An abandoned coroutine is closed in whatever context collects it.
+            _current_tool_call.set(self._outer)
+        super().__exit__(kind, error, traceback)
+
+
+class Compression(Operation[CompressionRow]):
+    """A rewrite of the context that the loop declares."""
+
+    def compressed(self, *, tokens_before: int, tokens_after: int, **metadata: object) -> None:
+        self.row.tokens_before, self.row.tokens_after = as_number(int, tokens_before), as_number(int, tokens_after)
+        self.note(**metadata)
+
+
+class Reward(Operation[RewardRow]):
+    """The computation of a trajectory's reward."""
+
+    def scored(self, reward: float | None, **metadata: object) -> None:
+        self.row.reward = as_number(float, reward)
+        self.note(**metadata)
+        if self.row.reward is not None:
+            self.span.set_attribute("gen_ai.evaluation.score.value", self.row.reward)
+        elif reward is not None:
+            self.note(reward=reward)

@@ -1,0 +1,211 @@
+"""Any Python value as JSON text. What JSON cannot hold is tagged, never dropped and never an exception.
+
+A tag is an object whose first key is in `TAGS`. docs/storage-format.md lists their shapes.
+"""
+
+import base64
+import enum
+import json
+import math
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from rollscope.tracer.losses import Losses
+from rollscope.tracer.secrets import mask, mask_bytes
+from rollscope.tracer.text import describe_error, format_traceback, is_unicode, storable
+
+TAGS = frozenset(
+    {"$array", "$bytes", "$cycle", "$dict", "$float", "$image", "$int", "$object", "$omitted", "$set", "$str"}
+)
+
+# An object can lead to the whole heap, and it is the training process that walks it. These bound the pause.
+MAX_DEPTH = 200
+MAX_VALUES = 1_000_000
+# An array up to this size is a list that SQL can index. A larger one is base64, which is far cheaper to write.
+MAX_LISTED_ARRAY = 4096
+
+_SCALAR_BASES: dict[type, Any] = {str: str.__str__, int: int.__int__, float: float.__float__}
+_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+
+
+def encode(value: object, losses: Losses | None = None) -> str:
+    walk = _Walk()
+    text = msgspec.json.encode(walk.visit(value)).decode()
+    if walk.omitted and losses is not None:
+        losses.add(f"metadata beyond {MAX_DEPTH} levels or {MAX_VALUES:,} values was left out")
+    return text
+
+
+def decode(text: str) -> Any:
+    """Undo `encode` for Python's own types. Arrays, images, sets and objects stay as their tags."""
+    return json.loads(text, object_hook=_untag)
+
+
+def _untag(item: dict[str, Any]) -> Any:
+    match item:
+        case {"$float": name}:
+            return float(name)
+        case {"$int": digits}:
+            return int(digits, 0)
+        case {"$bytes": data}:
+            return base64.b64decode(data)
+        case {"$str": _, "utf8": data}:
+            return base64.b64decode(data).decode(errors="surrogatepass")
+        case {"$dict": pairs} if not any(isinstance(key, dict | list) for key, _ in pairs):
+            return dict(pairs)
+    return item
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing: if the module is not loaded, no value is of its classes."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.omitted = False
+        self._budget = MAX_VALUES
+        self._ancestors: dict[int, int] = {}
+
+    def visit(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is str:
+            return self._text(value)
+        if value is None or kind is bool:
+            return value
+        if kind is int:
+            if -(2**63) <= value < 2**64:
+                return value
+            # Python refuses to print more than 4,300 decimal digits.
+            return {"$int": str(value) if value.bit_length() < 2000 else hex(value)}
+        if kind is float:
+            return value if math.isfinite(value) else {"$float": str(value)}
+
+        depth = len(self._ancestors)
+        if id(value) in self._ancestors:
+            return {"$cycle": depth - self._ancestors[id(value)]}
+        if depth >= MAX_DEPTH or self._budget <= 0:
+            return self._omit(value)
+        self._ancestors[id(value)] = depth
+        try:
+            return self._mapping(value) if kind is dict else self._items(value) if kind is list else self._other(value)
+        except RecursionError:
+            return self._omit(value)
+        except Exception as error:
+            return {"$object": _class_name(value), "repr": _repr(value), "error": describe_error(error)}
+        finally:
+            del self._ancestors[id(value)]
+
+    def _omit(self, value: object) -> dict[str, str]:
+        self.omitted = True
+        return {"$omitted": _class_name(value)}
+
+    def _text(self, text: str) -> Any:
+        text = mask(text)
+        if is_unicode(text):
+            return text
+        return {"$str": storable(text), "utf8": _base64(text.encode(errors="surrogatepass"))}
+
+    def _items(self, items: Iterable[Any]) -> list[Any]:
+        items = list(items)  # Another thread may be changing the original.
+        self._budget -= len(items)
+        return [self.visit(item) for item in items]
+
+    def _mapping(self, mapping: Mapping[Any, Any]) -> dict[str, Any]:
+        self._budget -= len(mapping)
+        pairs = [(self.visit(key), self.visit(item)) for key, item in list(mapping.items())]
+        if all(type(key) is str for key, _ in pairs):
+            plain = dict(pairs)
+            if len(plain) == len(pairs) and TAGS.isdisjoint(plain):
+                return plain
+        return {"$dict": pairs}
+
+    def _other(self, value: Any) -> Any:
+        if isinstance(value, enum.Enum):
+            return {"$object": _class_name(value), "fields": self._mapping({"name": value.name, "value": value.value})}
+        if isinstance(value, bytes | bytearray | memoryview):
+            return {"$bytes": _base64(mask_bytes(bytes(value)))}
+        for base, to_base in _SCALAR_BASES.items():
+            if isinstance(value, base):
+                return self.visit(to_base(value))
+        if isinstance(value, tuple) and hasattr(value, "_asdict"):
+            return {"$object": _class_name(value), "fields": self._mapping(value._asdict())}
+        if isinstance(value, list | tuple | deque):
+            return self._items(value)
+        if isinstance(value, Mapping):
+            return self._mapping(value)
+        if isinstance(value, set | frozenset):
+            return {"$set": self._items(value)}
+        if _is_instance(value, "numpy", "generic"):
+            plain = value.item()
+            return self.visit(plain if value.dtype.kind in "biufSU" and type(plain) is not type(value) else str(value))
+        if _is_instance(value, "numpy", "ndarray"):
+            return self._array(value, "numpy", str(value.dtype))
+        if _is_instance(value, "torch", "Tensor"):
+            return self._tensor(value)
+        if _is_instance(value, "PIL.Image", "Image"):
+            image = value.convert("RGBA") if value.mode in ("P", "PA") else value
+            return {"$image": image.mode, "size": image.size, "data": _base64(image.tobytes())}
+        return self._object(value)
+
+    def _tensor(self, tensor: Any) -> Any:
+        if tensor.is_nested:
+            return self._items(tensor.unbind())
+        dense = tensor.detach().cpu().to_dense()
+        try:
+            array = dense.numpy(force=True)
+        except TypeError:  # numpy has no bfloat16 or float8, and float32 holds both exactly.
+            array = dense.float().numpy()
+        return self._array(array, "torch", str(tensor.dtype).removeprefix("torch."))
+
+    def _array(self, array: Any, library: str, dtype: str) -> dict[str, Any]:
+        tag = {"$array": library, "dtype": storable(dtype), "shape": array.shape}
+        if array.size > MAX_LISTED_ARRAY and array.dtype.kind in "biufc":
+            return {**tag, "layout": array.dtype.str, "data": _base64(array.tobytes())}
+        return {**tag, "values": self.visit(array.tolist())}
+
+    def _object(self, value: Any) -> dict[str, Any]:
+        tag: dict[str, Any] = {"$object": _class_name(value)}
+        fields = {} if isinstance(value, _CODE) else _fields(value)
+        if isinstance(value, BaseException):
+            fields |= {"args": value.args, "traceback": format_traceback(value)}
+        if isinstance(value, Sequence) and not isinstance(value, range):
+            return {**tag, "items": self._items(value)}
+        if _is_instance(value, "pandas", "DataFrame") or _is_instance(value, "pandas", "Series"):
+            fields = value.to_dict()  # Their repr leaves rows out, and their attributes are internals.
+        return {**tag, "fields": self._mapping(fields)} if fields else {**tag, "repr": _repr(value)}
+
+
+def _fields(value: object) -> dict[str, Any]:
+    """The state that an object stores. Properties are not run, as they could have effects."""
+    fields = dict(getattr(value, "__dict__", None) or {})
+    for cls in type(value).__mro__:
+        for name, slot in vars(cls).items():
+            if isinstance(slot, types.MemberDescriptorType) and not name.startswith("__"):
+                try:
+                    fields[name] = slot.__get__(value)
+                except AttributeError:
+                    continue
+    if _is_instance(value, "pydantic", "BaseModel"):
+        fields |= getattr(value, "__pydantic_extra__", None) or {}
+    return fields
+
+
+def _class_name(value: object) -> str:
+    return storable(f"{type(value).__module__}.{type(value).__qualname__}")
+
+
+def _repr(value: object) -> str:
+    try:
+        return storable(repr(value))
+    except Exception as error:
+        return f"<repr() raised {describe_error(error)}>"

@@ -1,0 +1,166 @@
+"""The entry point of the writing side: one recorder for each process and run."""
+
+import atexit
+import os
+import socket
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from rollscope.tracer import raw, secrets
+from rollscope.tracer.channel import Channel
+from rollscope.tracer.journal import Frame, Kind, encode_payload
+from rollscope.tracer.layout import RunDirectory, RunError
+from rollscope.tracer.losses import Losses, logger
+from rollscope.tracer.operations import as_number
+from rollscope.tracer.records import BatchRow, Heartbeat, Row, TrajectoryRow, WriterStatus
+from rollscope.tracer.scribe import Assignment
+from rollscope.tracer.segments import SEGMENT_BYTES
+from rollscope.tracer.spans import JournalProcessor, create_tracer
+from rollscope.tracer.text import storable
+from rollscope.tracer.trajectory import Trajectory
+from rollscope.tracer.vocabulary import Vocabulary
+from rollscope.tracer.watchdog import Watchdog
+
+HEARTBEAT_SECONDS = 0.5
+
+_recorders: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
+
+
+class Recorder:
+    """Records trajectories into the run at `directory`, which is created or continued.
+
+    The constructor raises `RunError` if it cannot write there. After that, nothing raises and nothing waits for
+    the disk, apart from `flush` and `close`.
+
+    Args:
+        tokenizer: A `transformers` or `tokenizers` tokenizer. The run keeps a copy, to show ids as text.
+        config: The job's settings. The run keeps a copy with the credentials masked.
+        model: The model's name, for the spans.
+        stuck_after: Seconds after which readers call one of this recorder's calls stuck.
+        segment_bytes: The size at which a journal segment is sealed.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        tokenizer: Any = None,
+        config: Mapping[str, Any] | None = None,
+        model: str | None = None,
+        stuck_after: float | None = None,
+        segment_bytes: int = SEGMENT_BYTES,
+    ) -> None:
+        run = RunDirectory.create(Path(directory))
+        self.directory, self.model = run.path, model
+        self.losses = Losses()
+        self.closed = False
+        self.vocabulary = None if tokenizer is None else Vocabulary.of(tokenizer)
+        self._tokenizer: str | None = None
+
+        secrets.register_environment()
+        status = WriterStatus(host=socket.gethostname(), pid=os.getpid(), stuck_after=stuck_after)
+        status.started_at = status.heard_at = time.time()
+        try:
+            if self.vocabulary is not None:
+                self._tokenizer = run.store_asset("tokenizers", self.vocabulary.serialised.encode())
+            if config is not None:
+                status.config = run.store_asset("configs", raw.encode(secrets.register_settings(config)).encode())
+        except OSError as error:
+            raise RunError(f"Cannot write to {run.path}: {error.strerror}.") from None
+
+        self._channel = Channel(Assignment(str(run.path), uuid.uuid4().hex[:12], status, segment_bytes), self.losses)
+        processor = JournalProcessor(self._channel)
+        self.tracer = create_tracer(processor)
+        self._watchdog = Watchdog(processor.open)
+        self._inspection = Heartbeat()
+        threading.Thread(target=self._watch, name="rollscope-watchdog", daemon=True).start()
+        _recorders.add(self)
+
+    def trajectory(
+        self,
+        agent: str,
+        *,
+        step: int | None = None,
+        validate: bool = False,
+        group_id: str | None = None,
+        sample_index: int | None = None,
+        rollout_n: int | None = None,
+        **metadata: object,
+    ) -> Trajectory:
+        """Start a rollout. Rollouts of one prompt share `group_id` and differ in `rollout_n`."""
+        row = TrajectoryRow(tokenizer=self._tokenizer)
+        trajectory = Trajectory(self, row)
+        trajectory.note(**metadata)
+        with self.losses.guard("a trajectory"):
+            if self.closed:
+                self.losses.add("a closed recorder, or one inherited through fork, cannot record")
+            row.agent, row.validate = storable(str(agent)), bool(validate)
+            row.group_id = None if group_id is None else storable(str(group_id))
+            row.step, row.sample_index, row.rollout_n = (as_number(int, n) for n in (step, sample_index, rollout_n))
+            attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": row.agent}
+            trajectory.start(f"invoke_agent {row.agent}", attributes)
+            trajectory.span.set_attribute("gen_ai.conversation.id", trajectory.id)
+        return trajectory
+
+    def expect(self, trajectories: int, *, step: int | None, validate: bool = False) -> None:
+        """Announce trajectories that are about to start, so that the step's progress has a total."""
+        with self.losses.guard("a batch"):
+            self.write(BatchRow(step=as_number(int, step), validate=bool(validate), trajectories=int(trajectories)))
+
+    def write(self, row: Row) -> None:
+        """Record a row that is no span."""
+        self._channel.send(Frame(Kind.FINAL, 0, encode_payload(row)))
+
+    def flush(self, timeout: float = 30.0) -> bool:
+        """Wait until readers can see all that was recorded so far. Returns False if that took too long."""
+        self._send_heartbeat()
+        return self._channel.flush(timeout)
+
+    def close(self, timeout: float = 30.0) -> None:
+        """Seal the journal. This also happens when the process exits or is killed. Open spans become `lost`."""
+        if not self.closed:
+            self.closed = True
+            self._send_heartbeat()
+            self._channel.close(timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _watch(self) -> None:
+        while not self.closed:
+            self._channel.pump(HEARTBEAT_SECONDS)
+            with self.losses.guard("the stacks of slow calls"):
+                self._inspection = self._watchdog.inspect()
+            self._send_heartbeat()
+            try:
+                self._channel.revive_scribe()
+            except OSError as error:
+                logger.warning("rollscope: could not start a process to write %s: %s", self.directory, error)
+
+    def _send_heartbeat(self) -> None:
+        self._inspection.losses = self.losses.counts.copy()
+        self._channel.send(Frame(Kind.HEARTBEAT, 0, encode_payload(self._inspection)))
+
+
+@atexit.register
+def _close_recorders() -> None:
+    for recorder in list(_recorders):
+        recorder.close(timeout=10)
+
+
+def _abandon_recorders() -> None:
+    for recorder in list(_recorders):
+        recorder.closed = True
+        recorder._channel.abandon()
+
+
+if hasattr(os, "register_at_fork"):  # Windows reads runs, and has no fork.
+    os.register_at_fork(after_in_child=_abandon_recorders)

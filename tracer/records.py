@@ -1,0 +1,161 @@
+"""The rows that a run holds. Each class is one table, in the journal and in Parquet alike.
+
+Every field has a default, so that adding one keeps older runs readable.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Struct
+
+# Packed little-endian in the journal, and lists of the named type in Parquet.
+Ids = Annotated[bytes | None, "int32"]
+Logprobs = Annotated[bytes | None, "float32"]
+Mask = Annotated[bytes | None, "int8"]
+# Microseconds since 1970, UTC.
+Time = Annotated[int | None, "timestamp"]
+# JSON text from `raw.encode`.
+Json = str | None
+
+Status = Literal["running", "ok", "error", "timeout", "cancelled", "lost", "malformed", "unknown_tool", "dropped"]
+EndReason = Literal[
+    "answered",
+    "malformed_tool_call",
+    "response_length",
+    "max_turns",
+    "env_done",
+    "error",
+    "cancelled",
+    "lost",
+    "unknown",
+]
+
+
+class Row(Struct, kw_only=True, omit_defaults=True, tag_field="table"):
+    pass
+
+
+class SpanRow(Row, kw_only=True):
+    """An OpenTelemetry span, with the columns that every kind of span has."""
+
+    trajectory_id: str = ""  # the trace id
+    span_id: str = ""
+    parent_span_id: str | None = None
+    name: str = ""
+    step: int | None = None
+    status: str = "running"
+    started_at: Time = None
+    ended_at: Time = None
+    error: str | None = None
+    traceback: str | None = None
+    attributes: Json = None
+    events: Json = None
+    metadata: Json = None
+
+
+class TrajectoryRow(SpanRow, kw_only=True, tag="trajectories"):
+    validate: bool = False
+    group_id: str | None = None
+    sample_index: int | None = None
+    rollout_n: int | None = None
+    agent: str = ""
+    end_reason: str | None = None
+    reward: float | None = None
+    tokenizer: str | None = None  # a digest in tokenizers/
+
+
+class TurnRow(SpanRow, kw_only=True, tag="turns"):
+    turn: int = 0
+    prompt_tokens: int = 0
+    # The prompt is the first `shared_tokens` of the previous prompt and output, followed by `new_prompt_ids`.
+    shared_tokens: int = 0
+    new_prompt_ids: Ids = None
+    output_tokens: int | None = None
+    output_ids: Ids = None
+    logprobs: Logprobs = None
+
+
+class ToolCallRow(SpanRow, kw_only=True, tag="tool_calls"):
+    turn: int | None = None  # None for a call made before the model's first turn
+    position: int = 0
+    tool: str | None = None
+    arguments: str | None = None
+    result: str | None = None
+    reward: float | None = None
+    extras: Json = None  # what the tool returned beside its text, reward and metadata
+
+
+class CompressionRow(SpanRow, kw_only=True, tag="compressions"):
+    turn: int = 0
+    kind: str = ""
+    tokens_before: int | None = None
+    tokens_after: int | None = None
+
+
+class RewardRow(SpanRow, kw_only=True, tag="rewards"):
+    reward: float | None = None
+
+
+class DeliveryRow(Row, kw_only=True, tag="deliveries"):
+    """A tool call's outcome reached the model. It is a row of its own because that happens after the span ends."""
+
+    trajectory_id: str = ""
+    span_id: str = ""
+    text: str | None = None  # None when it is the call's whole result
+
+
+class SequenceRow(Row, kw_only=True, tag="sequences"):
+    """Tokens as they go to the trainer. A loop that compresses its context hands over several sequences."""
+
+    trajectory_id: str = ""
+    sequence: int = 0
+    prompt_ids: Ids = None
+    response_ids: Ids = None
+    response_mask: Mask = None
+    logprobs: Logprobs = None
+    metadata: Json = None
+
+
+class BatchRow(Row, kw_only=True, tag="batches"):
+    """A worker was asked for this many trajectories, which lets a reader show a step's progress."""
+
+    step: int | None = None
+    validate: bool = False
+    trajectories: int = 0
+
+
+AnyRow = TrajectoryRow | TurnRow | ToolCallRow | CompressionRow | RewardRow | DeliveryRow | SequenceRow | BatchRow
+TABLES: dict[str, type[Row]] = {row.__struct_config__.tag: row for row in AnyRow.__args__}
+
+
+class BlockedLoop(Struct):
+    """An event loop that does not answer, because one function holds its thread."""
+
+    seconds: float
+    stack: list[str]
+    culprit: str | None  # the span of the call that holds the loop, if a call does
+    starved: list[str]  # the other open spans on that loop
+
+
+class Heartbeat(Struct, kw_only=True):
+    """What a recording process says of itself, twice a second."""
+
+    losses: dict[str, int] = {}
+    stacks: list[list[str]] = []
+    stack_of_span: dict[str, int] = {}  # indexes into `stacks`, as hundreds of calls tend to wait on one line
+    blocked_loops: list[BlockedLoop] = []
+
+
+class WriterStatus(Struct, kw_only=True):
+    """The content of writers/<writer>.json. Times are seconds since 1970 on the writer's clock."""
+
+    host: str = ""
+    pid: int = 0
+    scribe_pid: int = 0
+    config: str | None = None  # a digest in configs/
+    stuck_after: float | None = None
+    started_at: float = 0.0
+    heard_at: float = 0.0  # the last heartbeat of the recording process
+    updated_at: float = 0.0  # when its scribe wrote this
+    exited: bool = False
+    heartbeat: Heartbeat | None = None
+    scribe_losses: dict[str, int] = {}

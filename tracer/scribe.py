@@ -1,0 +1,110 @@
+"""The scribe: a small process that does all disk work for one recorder, so that training does none.
+
+It reads frames from stdin and appends them to the journal, seals full segments and publishes the writer's status.
+It answers on stdout with one byte when it is ready, and one for each FLUSH. The end of its input means that the
+recording process is gone, however it went: it then seals what is left and exits.
+"""
+
+import os
+import select
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from rollscope.tracer.journal import Frame, FrameReader, Kind
+from rollscope.tracer.layout import RunDirectory
+from rollscope.tracer.losses import Losses
+from rollscope.tracer.records import Heartbeat, WriterStatus
+from rollscope.tracer.segments import SegmentWriter
+
+STATUS_INTERVAL = 0.5
+# Waking once for many frames is cheaper, for both processes, than waking for each.
+BATCHING_PAUSE = 0.002
+READ_SIZE = 1 << 20
+
+
+class Assignment(msgspec.Struct):
+    """What a scribe is told when it starts."""
+
+    run: str
+    writer: str
+    status: WriterStatus
+    segment_bytes: int
+
+
+class Scribe:
+    def __init__(self, assignment: Assignment) -> None:
+        self._run, self._writer = RunDirectory(Path(assignment.run)), assignment.writer
+        self._status = assignment.status
+        with suppress(OSError, msgspec.DecodeError):  # A replacement carries on with its predecessor's counts.
+            self._status = msgspec.json.decode(self._run.writer_status(self._writer).read_bytes(), type=WriterStatus)
+        self._status.scribe_pid = os.getpid()
+        self._losses = Losses(self._status.scribe_losses)
+        self._journal = SegmentWriter(self._run, self._writer, assignment.segment_bytes, self._losses)
+
+    def serve(self, source: int, replies: int) -> None:
+        reader = FrameReader()
+        self._publish_status()
+        self._reply(replies)
+        while True:
+            if select.select([source], [], [], STATUS_INTERVAL)[0]:
+                data = os.read(source, READ_SIZE)
+                if not data:
+                    break
+                self._handle(reader.feed(data), replies)
+                if len(data) < READ_SIZE // 32:
+                    time.sleep(BATCHING_PAUSE)
+            elif not self._recorder_lives():  # A process that it forked can hold the pipe open.
+                break
+            if reader.damaged:
+                self._losses.add("records were cut off on their way to the journal", reader.damaged)
+                reader.damaged = 0
+            if time.time() - self._status.updated_at >= STATUS_INTERVAL * 0.9:
+                self._publish_status()
+
+        if reader.has_partial_frame:
+            self._losses.add("records were cut off on their way to the journal")
+        self._status.exited = True
+        self._publish_status()
+        self._journal.close()
+
+    def _handle(self, frames: list[Frame], replies: int) -> None:
+        if records := [frame for frame in frames if frame.kind <= Kind.LOST]:
+            self._journal.append(records)
+        for frame in frames:
+            if frame.kind == Kind.HEARTBEAT:
+                self._status.heartbeat = msgspec.msgpack.decode(frame.payload, type=Heartbeat)
+                self._status.heard_at = time.time()
+            elif frame.kind == Kind.FLUSH:
+                self._publish_status()
+                self._reply(replies)
+
+    def _publish_status(self) -> None:
+        self._status.updated_at, self._status.scribe_losses = time.time(), self._losses.counts
+        with suppress(OSError):  # The next one says it all again.
+            self._run.publish(self._run.writer_status(self._writer), msgspec.json.encode(self._status))
+
+    def _recorder_lives(self) -> bool:
+        try:
+            os.kill(self._status.pid, 0)
+        except ProcessLookupError:
+            return False
+        return True
+
+    @staticmethod
+    def _reply(replies: int) -> None:
+        with suppress(BrokenPipeError):
+            os.write(replies, b".")
+
+
+def main() -> None:
+    # Ray kills a worker's children with it, and the scribe has to outlive the worker by a moment.
+    if os.fork():
+        os._exit(0)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    Scribe(msgspec.json.decode(sys.argv[1], type=Assignment)).serve(sys.stdin.fileno(), sys.stdout.fileno())

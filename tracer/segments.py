@@ -1,0 +1,108 @@
+"""Appends one writer's frames to its journal, segment by segment, and has the finished segments sealed."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from rollscope.tracer.journal import Frame, Kind, SegmentReader
+from rollscope.tracer.layout import RunDirectory, SegmentId
+from rollscope.tracer.losses import Losses, logger
+
+# Larger segments mean fewer files, and more for a reader to parse when it first opens a live run.
+SEGMENT_BYTES = 16 << 20
+SEGMENT_SECONDS = 3600
+
+
+class SegmentWriter:
+    """Each segment begins with the spans that are open, so only a writer's newest segment says what still runs."""
+
+    def __init__(self, run: RunDirectory, writer: str, segment_bytes: int, losses: Losses) -> None:
+        self._run, self._writer, self._segment_bytes, self._losses = run, writer, segment_bytes, losses
+        self._sealer = ThreadPoolExecutor(max_workers=1)
+        self._file: int | None = None
+        self._size = 0
+        self._started = 0.0
+        self._open: dict[int, Frame] = {}
+        known = self._own(run.journal_segments() + run.sealed_segments())
+        self._segment = max(known, default=SegmentId(writer, 0))
+        if run.journal(self._segment).exists():  # This scribe replaces one that was killed.
+            reader = SegmentReader()
+            reader.feed(run.journal(self._segment).read_bytes())
+            self._open = reader.open_frames
+
+    def append(self, frames: list[Frame]) -> None:
+        frames = [tracked for frame in frames if (tracked := self._track(frame))]
+        try:
+            if self._file is None or self._is_full():
+                self._start_segment([frame for frame in frames if frame.kind != Kind.OPEN])
+            else:
+                self._write(b"".join(frame.pack() for frame in frames))
+        except OSError as error:
+            # Open spans are not lost: the next segment begins with them.
+            if lost := sum(frame.kind != Kind.OPEN for frame in frames):
+                self._losses.add(f"records could not be written ({error.strerror})", lost, str(self._run.path))
+            self._close_file()
+
+    def close(self) -> None:
+        if self._file is None and self._segment.number:
+            self.append([])  # A write failed, so the newest segment may show spans as open that have ended.
+        self._close_file()
+        self._sealer.shutdown()
+        self._seal_up_to(self._segment, ends_journal=True)
+
+    def _track(self, frame: Frame) -> Frame | None:
+        if frame.kind == Kind.OPEN:
+            self._open[frame.key] = frame
+            return frame
+        start = self._open.pop(frame.key, None)
+        if frame.kind == Kind.LOST:
+            return start and start._replace(kind=Kind.LOST)
+        return frame
+
+    def _is_full(self) -> bool:
+        age = time.monotonic() - self._started
+        return self._size >= self._segment_bytes or age >= SEGMENT_SECONDS
+
+    def _start_segment(self, ended: list[Frame]) -> None:
+        self._close_file()
+        previous, segment = self._segment, self._segment._replace(number=self._segment.number + 1)
+        self._run.publish(
+            self._run.journal(segment), b"".join(frame.pack() for frame in [*self._open.values(), *ended])
+        )
+        self._segment, self._size, self._started = segment, 0, time.monotonic()
+        self._sealer.submit(self._seal_up_to, previous, ends_journal=False)
+        with suppress(OSError):  # These frames are written, and the next ones try a new segment.
+            self._file = os.open(self._run.journal(segment), os.O_WRONLY | os.O_APPEND)
+
+    def _write(self, data: bytes) -> None:
+        assert self._file is not None
+        end = os.fstat(self._file).st_size
+        try:
+            pending = memoryview(data)
+            while pending:
+                pending = pending[os.write(self._file, pending) :]
+        except OSError:
+            with suppress(OSError):
+                os.ftruncate(self._file, end)  # All or nothing, so that the count of lost records is exact.
+            raise
+        self._size += len(data)
+
+    def _close_file(self) -> None:
+        if self._file is not None:
+            with suppress(OSError):
+                os.close(self._file)
+            self._file = None
+
+    def _seal_up_to(self, newest: SegmentId, *, ends_journal: bool) -> None:
+        try:
+            for segment in self._own(self._run.journal_segments()):
+                if segment <= newest:
+                    from rollscope.tracer.sealing import seal  # pyarrow would slow the scribe's start.
+
+                    seal(self._run, segment, is_last=ends_journal and segment == newest)
+        except Exception as error:
+            logger.warning("rollscope: could not seal a journal in %s, which stays readable: %s", self._run.path, error)
+
+    def _own(self, segments: list[SegmentId]) -> list[SegmentId]:
+        return [segment for segment in segments if segment.writer == self._writer]

@@ -1,0 +1,85 @@
+"""A private OpenTelemetry provider whose span processor journals starts as well as ends."""
+
+import os
+import random
+from typing import TYPE_CHECKING, Any, cast
+
+from opentelemetry import trace
+from opentelemetry.context import Context, get_value
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan, Span, SpanLimits, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.id_generator import IdGenerator
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+
+from rollscope.tracer import raw
+from rollscope.tracer.channel import Channel
+from rollscope.tracer.journal import Frame, Kind, encode_payload
+
+if TYPE_CHECKING:
+    from rollscope.tracer.operations import Operation
+
+# The key under which a span's parent context carries the operation, and with it the row, to the processor.
+OPERATION = "rollscope.operation"
+
+
+class JournalProcessor(SpanProcessor):
+    """A hung call never ends, so a processor that waits for ends would miss the one span that matters."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self.open: dict[int, Operation[Any]] = {}
+
+    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        operation = cast("Operation[Any]", get_value(OPERATION, parent_context))
+        context, row = span.get_span_context(), operation.row
+        row.trajectory_id = trace.format_trace_id(context.trace_id)
+        row.span_id = trace.format_span_id(context.span_id)
+        row.parent_span_id = trace.format_span_id(span.parent.span_id) if span.parent else None
+        row.name, row.started_at = span.name, (span.start_time or 0) // 1000
+        row.attributes = raw.encode(dict(span.attributes or {}))
+        self.open[context.span_id] = operation
+        self._channel.send(Frame(Kind.OPEN, context.span_id, encode_payload(row)))
+
+    def on_end(self, span: ReadableSpan) -> None:
+        key = span.context.span_id
+        row = self.open.pop(key).row
+        row.ended_at = (span.end_time or 0) // 1000
+        row.attributes = raw.encode(dict(span.attributes or {}))
+        if events := span.events:
+            row.events = raw.encode(
+                [{"name": e.name, "time_ns": e.timestamp, "attributes": e.attributes} for e in events]
+            )
+        try:
+            payload = encode_payload(row)
+        except Exception:
+            self._channel.send(Frame(Kind.LOST, key, b""))
+            raise
+        self._channel.send(Frame(Kind.FINAL, key, payload))
+
+
+class _PrivateIds(IdGenerator):
+    """The SDK's generator draws from the global `random`. That would shift a seeded run, and seeded workers collide."""
+
+    def __init__(self) -> None:
+        self._random = random.Random(os.urandom(16))
+
+    def generate_span_id(self) -> int:
+        return self._random.getrandbits(64) or 1
+
+    def generate_trace_id(self) -> int:
+        return self._random.getrandbits(128) or 1
+
+
+def create_tracer(processor: JournalProcessor) -> trace.Tracer:
+    """A tracer that no OTEL_* variable can sample, truncate or switch off: those are meant for the user's own spans."""
+    unlimited = SpanLimits.UNSET
+    provider = TracerProvider(
+        sampler=ALWAYS_ON,
+        resource=Resource({"service.name": "rollscope"}),
+        shutdown_on_exit=False,
+        id_generator=_PrivateIds(),
+        span_limits=SpanLimits(*[unlimited] * 8),
+    )
+    provider._disabled = False  # OTEL_SDK_DISABLED has no public override.
+    provider.add_span_processor(processor)
+    return provider.get_tracer("rollscope")

@@ -1,0 +1,42 @@
+"""Turns ids into text with the tokenizer that a run keeps, so that reading needs neither transformers nor the model."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, Self
+
+
+class Vocabulary:
+    def __init__(self, serialised: str) -> None:
+        """`serialised` is a `tokenizer.json`, or `{"pieces": [...]}` with the text of each id."""
+        self.serialised = serialised
+        self._pieces: list[str] | None = None
+        if serialised.startswith('{"pieces"'):
+            self._pieces = json.loads(serialised)["pieces"]
+        else:
+            from tokenizers import Tokenizer
+
+            self._tokenizer = Tokenizer.from_str(serialised)
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> Self:
+        """A private copy of a `transformers` or `tokenizers` tokenizer: the original refuses concurrent use."""
+        backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+        if hasattr(backend, "to_str"):
+            return cls(backend.to_str())
+        return cls(json.dumps({"pieces": [_piece(tokenizer, token) for token in range(len(tokenizer))]}))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens are kept, as the model saw them."""
+        if self._pieces is not None:
+            return "".join(self._pieces[token] for token in ids if 0 <= token < len(self._pieces))
+        try:
+            return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+        except OverflowError:  # Some multimodal models use negative ids as placeholders.
+            return self.decode([token for token in ids if token >= 0])
+
+
+def _piece(tokenizer: Any, token: int) -> str:
+    try:
+        return str(tokenizer.decode([token]))
+    except (KeyError, IndexError):  # a gap in the vocabulary
+        return ""
