@@ -31,7 +31,9 @@ EndReason = Literal[
 
 
 class Row(Struct, kw_only=True, omit_defaults=True, tag_field="table"):
-    pass
+    @property
+    def table(self) -> str:
+        return str(self.__struct_config__.tag)
 
 
 class SpanRow(Row, kw_only=True):

@@ -25,7 +25,7 @@ def to_tables(rows: Iterable[Row], writer: str) -> dict[str, pa.Table]:
     """One table for each kind of row that is present."""
     by_table = defaultdict(list)
     for row in rows:
-        by_table[str(row.__struct_config__.tag)].append(row)
+        by_table[row.table].append(row)
     return {table: _to_table(schema(table), members, writer) for table, members in by_table.items()}
 
 

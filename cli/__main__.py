@@ -1,0 +1,3 @@
+from rollscope.cli import main
+
+main(prog_name="rollscope")

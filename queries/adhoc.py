@@ -1,0 +1,39 @@
+"""Runs a query that the user wrote."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import duckdb
+
+from rollscope.queries.store import Store
+
+BATCH_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Result:
+    columns: list[str]
+    is_json: list[bool]
+    rows: Iterator[tuple[Any, ...]]
+
+
+def run_query(store: Store, query: str) -> Result:
+    """Rows are streamed, so a `QueryError` can also come while they are read."""
+    connection = store.connection
+    if not connection.extract_statements(query):
+        raise duckdb.InvalidInputException('The query is empty. Try "SHOW TABLES".')
+    relation = connection.sql(query)
+    if relation is None:  # a statement without a result
+        return Result([], [], iter(()))
+    # Through Arrow, because DuckDB's own conversion of a TIMESTAMPTZ such as now() needs pytz.
+    batches = relation.to_arrow_reader(BATCH_ROWS)
+    return Result(relation.columns, [str(kind) == "JSON" for kind in relation.types], _rows(batches))
+
+
+def _rows(batches: Any) -> Iterator[tuple[Any, ...]]:
+    try:
+        for batch in batches:
+            yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
+    except (OSError, ValueError, OverflowError) as error:  # Arrow passes DuckDB's errors on as these.
+        raise duckdb.Error(str(error)) from None

@@ -1,0 +1,131 @@
+"""Follows one run on disk, reading each byte once. It takes no lock and writes nothing, so it cannot hold up a writer."""
+
+import json
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rollscope.tracer.journal import SegmentReader
+from rollscope.tracer.layout import RunDirectory, SegmentId
+from rollscope.tracer.records import TABLES, Row, WriterStatus
+
+SILENT_AFTER = 5.0  # ten missed heartbeats
+# A scribe reports a dead worker at once. When the scribe is gone too, as with its whole node, only time tells.
+LOST_AFTER = 600.0
+
+WriterState = Literal["alive", "silent", "exited", "lost"]
+
+
+def writer_state(status: WriterStatus, now: float) -> WriterState:
+    if status.exited:
+        return "exited"
+    if now - status.updated_at > LOST_AFTER:
+        return "lost"
+    return "silent" if now - status.heard_at > SILENT_AFTER else "alive"
+
+
+@dataclass
+class Changes:
+    newly_sealed: list[SegmentId] = field(default_factory=list)
+    new_rows: dict[SegmentId, list[Row]] = field(default_factory=dict)
+    open_rows: dict[SegmentId, list[Row]] = field(default_factory=dict)  # all of them, not only the new
+
+
+@dataclass
+class _Tail:
+    reader: SegmentReader = field(default_factory=SegmentReader)
+    offset: int = 0
+    is_complete: bool = False
+
+
+class RunFollower:
+    def __init__(self, directory: RunDirectory) -> None:
+        self.directory = directory
+        self.writers: dict[str, WriterStatus] = {}
+        self.parquet_files: dict[str, list[Path]] = defaultdict(list)
+        self._sealed: set[SegmentId] = set()
+        self._tails: dict[SegmentId, _Tail] = {}
+        self._sealed_losses: Counter[tuple[str, str]] = Counter()
+
+    def poll(self) -> Changes:
+        # The order matters. A writer says `exited` after its last record, and a segment is sealed before its journal
+        # goes, so whatever one look misses, a later look finds.
+        self._read_writers()
+        changes = Changes()
+        journals = [segment for segment in self.directory.journal_segments() if segment not in self._sealed]
+        for segment in journals:
+            changes.new_rows[segment] = self._read_journal(segment)
+        for segment in self.directory.sealed_segments():
+            if segment not in self._sealed:
+                self._adopt_sealed(segment)
+                changes.new_rows.pop(segment, None)
+                changes.newly_sealed.append(segment)
+
+        now, newest = time.time(), dict(sorted([*self._sealed, *self._tails]))
+        for segment, tail in self._tails.items():
+            is_newest = newest[segment.writer] == segment.number
+            writer_is_gone = writer_state(self.writers.get(segment.writer, WriterStatus()), now) in ("exited", "lost")
+            tail.is_complete = writer_is_gone or not is_newest
+            if is_newest:
+                changes.open_rows[segment] = tail.reader.open_rows(lost=writer_is_gone)
+        return changes
+
+    def losses(self) -> Counter[tuple[str, str]]:
+        """Counts by writer and reason."""
+        losses = self._sealed_losses.copy()
+        for segment, tail in self._tails.items():
+            losses[segment.writer, _DAMAGED_JOURNAL] += tail.reader.damaged(complete=tail.is_complete)
+        for writer, status in self.writers.items():
+            for counts in (status.scribe_losses, status.heartbeat.losses if status.heartbeat else {}):
+                losses.update({(writer, reason): count for reason, count in counts.items()})
+        return +losses
+
+    def _read_writers(self) -> None:
+        for writer in self.directory.writers():
+            if writer not in self.writers or not self.writers[writer].exited:
+                try:
+                    content = self.directory.writer_status(writer).read_bytes()
+                    self.writers[writer] = msgspec.json.decode(content, type=WriterStatus)
+                except (OSError, ValueError):
+                    continue  # NFS can fail the read of a file that is being replaced.
+
+    def _read_journal(self, segment: SegmentId) -> list[Row]:
+        try:
+            with self.directory.journal(segment).open("rb") as file:
+                tail = self._tails.setdefault(segment, _Tail())
+                file.seek(tail.offset)
+                data = file.read()
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) or self.directory.sealed(segment).exists():
+                return []  # It was sealed just now.
+            raise
+        tail.offset += len(data)
+        return tail.reader.feed(data)
+
+    def _adopt_sealed(self, segment: SegmentId) -> None:
+        folder = self.directory.sealed(segment)
+        self._sealed.add(segment)
+        self._tails.pop(segment, None)
+        try:
+            summary = json.loads((folder / "segment.json").read_bytes())
+            row_counts = dict(summary["rows"])
+            self._sealed_losses[segment.writer, _DAMAGED_JOURNAL] += summary["damaged"]
+        except (OSError, ValueError, KeyError, TypeError):
+            row_counts = {path.stem: 1 for path in folder.glob("*.parquet")}
+        for table in TABLES.keys() & row_counts:
+            path = folder / f"{table}.parquet"
+            try:
+                pq.read_metadata(path)  # One cut-off file would otherwise fail every query.
+                self.parquet_files[table].append(path)
+            except (OSError, pa.ArrowException):
+                reason = f"rows are missing because sealed/{segment}/{path.name} is damaged or gone"
+                self._sealed_losses[segment.writer, reason] += row_counts[table]
+
+
+_DAMAGED_JOURNAL = "journal records were damaged or cut off"

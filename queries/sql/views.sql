@@ -1,0 +1,66 @@
+-- The public views. docs/queries.md describes their columns.
+
+CREATE VIEW trajectories AS
+SELECT
+    run, trajectory_id, step, validate, group_id, sample_index, rollout_n, agent, status,
+    CASE WHEN status = 'lost' THEN 'lost' ELSE end_reason END AS end_reason,
+    reward, NULL::DOUBLE AS advantage, started_at, ended_at, error, traceback, metadata::JSON AS metadata, writer
+FROM stored.trajectories;
+
+CREATE VIEW turns AS
+SELECT
+    run, trajectory_id, step, turn, status, prompt_tokens, output_tokens, shared_tokens, new_prompt_ids, output_ids,
+    logprobs, started_at, ended_at, error, traceback, metadata::JSON AS metadata, span_id
+FROM stored.turns;
+
+-- Each turn's whole prompt, rebuilt from the deltas. It is NULL from a turn on whose predecessor is not on record.
+CREATE VIEW prompts AS
+SELECT run, trajectory_id, turn, CASE WHEN len(history) = turn + 1 THEN ids[:prompt_tokens] END AS prompt_ids
+FROM (
+    SELECT *, list_reduce(history, lambda context, next: {shared: 0, ids: context.ids[:next.shared] || next.ids}).ids AS ids
+    FROM (
+        SELECT
+            run, trajectory_id, turn, prompt_tokens,
+            list({shared: shared_tokens, ids: list_concat(new_prompt_ids, output_ids)})
+                OVER (PARTITION BY run, trajectory_id ORDER BY turn) AS history
+        FROM stored.turns
+    )
+);
+
+CREATE VIEW tool_calls AS
+SELECT
+    call.run, call.trajectory_id, step, turn, position, tool, status, arguments, result,
+    CASE WHEN delivery.span_id IS NOT NULL THEN coalesce(delivery.text, result) END AS delivered,
+    reward, error, traceback, metadata::JSON AS metadata, extras::JSON AS extras, started_at, ended_at, call.span_id
+FROM stored.tool_calls AS call
+LEFT JOIN stored.deliveries AS delivery USING (run, trajectory_id, span_id);
+
+CREATE VIEW compressions AS
+SELECT
+    run, trajectory_id, step, turn, kind, status, tokens_before, tokens_after, error, metadata::JSON AS metadata,
+    started_at, ended_at, span_id
+FROM stored.compressions;
+
+CREATE VIEW rewards AS
+SELECT run, trajectory_id, step, status, reward, error, traceback, metadata::JSON AS metadata, started_at, ended_at, span_id
+FROM stored.rewards;
+
+CREATE VIEW sequences AS
+SELECT run, trajectory_id, sequence, prompt_ids, response_ids, response_mask, logprobs, metadata::JSON AS metadata
+FROM stored.sequences;
+
+CREATE VIEW spans AS
+SELECT
+    run, trajectory_id, trajectory_id AS trace_id, span_id, parent_span_id, name, kind, step, status, started_at, ended_at,
+    error, attributes::JSON AS attributes, events::JSON AS events, writer
+FROM (
+    SELECT *, 'trajectory' AS kind FROM stored.trajectories
+    UNION ALL BY NAME SELECT *, 'generate' AS kind FROM stored.turns
+    UNION ALL BY NAME SELECT *, 'tool' AS kind FROM stored.tool_calls
+    UNION ALL BY NAME SELECT * REPLACE ('compression' AS kind) FROM stored.compressions
+    UNION ALL BY NAME SELECT *, 'reward' AS kind FROM stored.rewards
+);
+
+CREATE VIEW writers AS FROM stored.writers;
+
+CREATE VIEW losses AS FROM stored.losses;
