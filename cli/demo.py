@@ -1,5 +1,46 @@
+"""rollscope demo"""
+
+from importlib.util import find_spec
+from pathlib import Path
+
 import click
+
+from rollscope.cli.common import BadInput, printable
+from rollscope.cli.ui import choose_port, port_option
+from rollscope.queries import RunError
+
+NEEDED_MODULES = ("verl", "torch", "transfer_queue", "fastmcp", "psutil")
+INTERRUPTED = 130
 
 
 @click.command()
-def demo() -> None: ...
+@click.option(
+    "--dir",
+    "directory",
+    type=click.Path(path_type=Path),
+    default="rollscope-runs",
+    envvar="ROLLSCOPE_DIR",
+    show_default=True,
+    help="Where to record.",
+)
+@click.option("--steps", type=click.IntRange(min=1), default=6, show_default=True, help="Training steps.")
+@click.option("--no-ui", is_flag=True, help="Start no dashboard, and exit when training ends.")
+@port_option
+def demo(directory: Path, steps: int, no_ui: bool, port: int | None) -> None:
+    """Train a tiny model with verl on the CPU, with the dashboard open."""
+    if missing := [name for name in NEEDED_MODULES if find_spec(name) is None]:
+        raise BadInput(
+            f"The demo needs {', '.join(missing)}. In a clone of rollscope, run `make demo`, "
+            'or `pip install -c constraints.txt ".[demo]"`.'
+        )
+    from rollscope.demo.runner import DemoError, run_demo
+
+    try:
+        run_demo(directory, steps, None if no_ui else choose_port(port))
+    except RunError as error:
+        raise BadInput(f"{error} Choose another place with --dir.") from None
+    except DemoError as error:
+        raise click.ClickException(printable(str(error))) from None
+    except KeyboardInterrupt:
+        click.echo(f"\nStopped. To open the run again: rollscope ui {directory}")
+        raise SystemExit(INTERRUPTED) from None

@@ -1,0 +1,1 @@
+"""Real verl training on a CPU: a tiny model learns Frozen Lake through an MCP server."""

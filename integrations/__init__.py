@@ -1,0 +1,1 @@
+"""One subpackage for each outside system. Their heavy imports stay inside them."""

@@ -5,4 +5,4 @@ from rollscope.queries.store import QueryError, Store, connect
 from rollscope.queries.stuck import OpenCall, stuck_calls
 from rollscope.tracer.layout import RunError
 
-__all__ = ["QueryError", "Replay", "RunError", "Store", "OpenCall", "connect", "load_replay", "stuck_calls"]
+__all__ = ["OpenCall", "QueryError", "Replay", "RunError", "Store", "connect", "load_replay", "stuck_calls"]

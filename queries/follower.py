@@ -1,4 +1,4 @@
-"""Follows one run on disk, reading each byte once. It takes no lock and writes nothing, so it cannot hold up a writer."""
+"""Follows one run on disk, reading each byte once. It takes no lock, so it cannot hold up a writer."""
 
 import json
 import time

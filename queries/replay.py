@@ -21,6 +21,7 @@ class Call:
     traceback: str | None
     metadata: str | None
     extras: str | None
+    events: str | None
     seconds: float | None
 
 
@@ -88,6 +89,13 @@ class Replay:
     sequences: list[Sequence] = field(default_factory=list)
     rewards: list[Reward] = field(default_factory=list)
     vocabulary: Vocabulary | None = None
+
+    def calls_of(self, turn: int | None) -> list[Call]:
+        return [call for call in self.calls if call.turn == turn]
+
+    def compressions_of(self, turn: int) -> list[Compression]:
+        """Those that `turn` is the first to see."""
+        return [compression for compression in self.compressions if compression.turn == turn]
 
     def context_before(self, turn: int) -> list[int] | None:
         """The previous turn's prompt and output, or None if an earlier turn is not on record."""

@@ -40,11 +40,14 @@ class Rollout:
     turns: int
     failed_calls: int
     compressions: int
-    matches: int  # how many rollouts pass the filter, on all pages
 
 
 def filter_choices(store: Store, run: str) -> FilterChoices:
     return store.fetch("filter_choices", FilterChoices, run=run)[0]
+
+
+def count_rollouts(store: Store, run: str, where: RolloutFilter) -> int:
+    return int(store.fetch("rollouts_count", dict, run=run, **asdict(where))[0]["count"])
 
 
 def list_rollouts(store: Store, run: str, where: RolloutFilter, *, page: int = 0, page_size: int = 50) -> list[Rollout]:

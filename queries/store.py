@@ -7,6 +7,7 @@ sql/views.sql are built on that.
 import functools
 import glob
 import os
+import re
 import threading
 import time
 from collections import defaultdict
@@ -57,7 +58,7 @@ class Store:
         for table in TABLES:
             self.connection.register("shape", schema(table).empty_table())
             self.connection.execute(
-                f"CREATE TABLE live.{table} AS SELECT ''::TEXT AS run, *, ''::TEXT AS segment, false AS is_open FROM shape"
+                f"CREATE TABLE live.{table} AS SELECT '' AS run, *, '' AS segment, false AS is_open FROM shape"
             )
             self.connection.unregister("shape")
             self._define_stored(self.connection, table)
@@ -166,7 +167,9 @@ def _insert(cursor: duckdb.DuckDBPyConnection, table: str, rows: pa.Table, run: 
 
 @functools.cache
 def _read_sql(name: str) -> str:
-    return (_SQL / f"{name}.sql").read_text(encoding="utf-8")
+    """`#include other` stands for the text of other.sql."""
+    text = (_SQL / f"{name}.sql").read_text(encoding="utf-8")
+    return re.sub(r"#include (\w+)", lambda match: _read_sql(match[1]), text)
 
 
 def _literal(text: str) -> str:

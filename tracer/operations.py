@@ -42,6 +42,7 @@ class Operation(Generic[RowT]):
         self.recorder, self.row = recorder, row
         self.span: trace.Span = trace.INVALID_SPAN
         self.ended = False
+        self.error_type = "_OTHER"  # OpenTelemetry's `error.type`, should the operation fail
         self._notes: dict[str, str] = {}
         # Where the work runs, for the watchdog.
         self.thread_id = threading.get_ident()
@@ -75,8 +76,7 @@ class Operation(Generic[RowT]):
             else:
                 self.row.status = status or self._status_of(cause)
                 self.row.error, self.row.traceback = describe_error(cause), format_traceback(cause)
-            self.span.set_attribute("error.type", self.row.status if isinstance(cause, str) else type(cause).__name__)
-            self.span.set_status(trace.StatusCode.ERROR, self.row.error)
+            self.error_type = self.row.status if isinstance(cause, str) else type(cause).__name__
 
     def end(self) -> None:
         if self.ended:
@@ -85,6 +85,9 @@ class Operation(Generic[RowT]):
         with self.recorder.losses.guard("the end of a span"):
             if self.row.status == "running":
                 self.row.status = "ok"
+            else:
+                self.span.set_attribute("error.type", self.error_type)
+                self.span.set_status(trace.StatusCode.ERROR, self.row.error)
             self.span.end()
 
     def _status_of(self, error: BaseException) -> Status:
@@ -153,6 +156,12 @@ class ToolCall(Operation[ToolCallRow]):
         """Say what the loop puts in the next prompt for this call. It counts as delivered once that prompt is sent."""
         with self.recorder.losses.guard("what the model was shown"):
             self.shown = storable(text)
+
+    def retry(self) -> None:
+        """Start another attempt inside this call. A failure so far becomes an event, and no longer sets the status."""
+        if self.row.status != "running":
+            self.span.add_event("attempt_failed", {"error.type": self.error_type, "message": self.row.error or ""})
+            self.row.status, self.row.error, self.row.traceback = "running", None, None
 
     def _status_of(self, error: BaseException) -> Status:
         return "timeout" if isinstance(error, TimeoutError) else super()._status_of(error)

@@ -31,7 +31,13 @@ CREATE VIEW tool_calls AS
 SELECT
     call.run, call.trajectory_id, step, turn, position, tool, status, arguments, result,
     CASE WHEN delivery.span_id IS NOT NULL THEN coalesce(delivery.text, result) END AS delivered,
-    reward, error, traceback, metadata::JSON AS metadata, extras::JSON AS extras, started_at, ended_at, call.span_id
+    reward, error, traceback, metadata::JSON AS metadata, extras::JSON AS extras, events::JSON AS events,
+    started_at, ended_at, call.span_id,
+    (attributes ->> '$."rollscope.mcp.server"') AS server,
+    (attributes ->> '$."rollscope.attempts"')::BIGINT AS attempts,
+    (attributes ->> '$."rollscope.queue_seconds"')::DOUBLE AS queue_seconds,
+    (attributes ->> '$."rollscope.connect_seconds"')::DOUBLE AS connect_seconds,
+    (attributes ->> '$."rollscope.call_seconds"')::DOUBLE AS call_seconds
 FROM stored.tool_calls AS call
 LEFT JOIN stored.deliveries AS delivery USING (run, trajectory_id, span_id);
 

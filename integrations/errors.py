@@ -1,0 +1,21 @@
+"""Errors in what the user configured."""
+
+import difflib
+from collections.abc import Iterable
+
+from rollscope.tracer.secrets import mask
+
+
+class ConfigError(ValueError):
+    """Stops a job at start-up. The message names the file or the key, and the fix."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(mask(message))
+
+
+def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that points from a name that does not exist to those that do."""
+    known = sorted(known)
+    if nearest := difflib.get_close_matches(name, known, n=1, cutoff=0.5):
+        return f"Did you mean {prefix}{nearest[0]}?"
+    return f"Choose from: {', '.join(prefix + option for option in known)}."

@@ -1,0 +1,1 @@
+"""An MCP client for training loads. It knows nothing of verl. See docs/mcp.md."""

@@ -1,0 +1,77 @@
+"""Why a call got no result, and whether trying again is safe."""
+
+import asyncio
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from mcp.shared.exceptions import ConnectionClosedError, MCPError
+
+from rollscope.tracer.text import describe_error, storable
+
+
+class Fault(Exception):
+    """`summary` is short and goes to the model. `detail`, such as a body or stderr, goes on record only."""
+
+    def __init__(
+        self,
+        summary: str,
+        detail: str = "",
+        *,
+        error_type: str = "_OTHER",
+        may_have_run: bool = True,
+        is_transient: bool = False,
+        retry_after: float | None = None,
+        ends_session: bool = False,
+    ) -> None:
+        self.summary, self.detail = storable(summary), storable(detail).strip()
+        super().__init__(f"{self.summary}: {self.detail}" if self.detail else self.summary)
+        self.error_type = error_type
+        self.may_have_run = may_have_run
+        self.is_transient = is_transient
+        self.retry_after = retry_after
+        self.ends_session = ends_session
+
+    def before_the_call(self) -> "Fault":
+        """This fault, as met while connecting. It is a copy because many calls wait for one connection."""
+        return Fault(
+            f"could not connect ({self.summary})",
+            self.detail,
+            error_type=self.error_type,
+            may_have_run=False,
+            is_transient=self.is_transient,
+            retry_after=self.retry_after,
+        )
+
+
+def fault_of(error: BaseException) -> Fault:
+    """For an exception that no transport has a better account of."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, Fault):
+        return error
+    if isinstance(error, ConnectionClosedError):
+        return Fault("the connection closed", error.message, error_type="connection_closed", is_transient=True)
+    if isinstance(error, MCPError):
+        detail = "" if error.data is None else str(error.data)
+        return Fault(
+            f"the server answered with error {error.code}, {error.message}", detail, error_type=str(error.code)
+        )
+    return Fault(describe_error(error), error_type=type(error).__name__)
+
+
+@dataclass
+class Exchange:
+    """One request, or one handshake. The MCP SDK reduces every failure to a stock message, so the transport
+    reports the real one here, which it finds through the context of whoever sent the request."""
+
+    fault: Fault | None = None
+    # Set when the SDK will never learn of the failure, and would wait for ever.
+    abandoned: "asyncio.Future[None]" = field(default_factory=lambda: asyncio.get_running_loop().create_future())
+
+    def abandon(self, fault: Fault) -> None:
+        self.fault = fault
+        if not self.abandoned.done():
+            self.abandoned.set_result(None)
+
+
+current_exchange: ContextVar[Exchange | None] = ContextVar("rollscope_mcp_exchange", default=None)

@@ -1,0 +1,62 @@
+"""The tools that an MCP entry's servers offer. A process asks each server once, and its tools share one client."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mcp_types
+
+from rollscope.integrations.errors import ConfigError, suggest
+from rollscope.integrations.mcp.client import MIN_CONNECT_SECONDS, ServerClient
+from rollscope.integrations.mcp.discovery import list_tools
+from rollscope.integrations.mcp.servers import Server, load_servers
+from rollscope.integrations.mcp.settings import Settings
+from rollscope.integrations.verl.job_limiter import JobLimiter
+
+
+@dataclass(frozen=True)
+class OfferedTool:
+    tool: mcp_types.Tool
+    client: ServerClient
+
+
+def find_tools(
+    config: Mapping[str, Any], selected: list[str] | None, where: str, selected_by: str
+) -> list[OfferedTool]:
+    """The `selected` tools, or all of them. `where` and `selected_by` name the entry and the key in errors."""
+    path = config.get("mcp_servers_config_path")
+    if not path or not isinstance(path, str | Path):
+        raise ConfigError(f"{where}: mcp_servers_config_path is missing. Set it to the path of an mcpServers file.")
+    servers = load_servers(Path(path).expanduser().absolute())
+    offered = _discover(tuple(servers), Settings.parse(config, where))
+
+    names = [item.tool.name for item in offered]
+    if not names:
+        raise ConfigError(f"{where}: the servers in {path} offer no tools. Check that they are the right ones.")
+    for name in selected or ():
+        if name not in names:
+            raise ConfigError(
+                f"{where}: {selected_by} names {name}, which {path} does not offer. {suggest(name, names)}"
+            )
+    chosen: dict[str, OfferedTool] = {}
+    for item in offered:
+        if selected is None or item.tool.name in selected:
+            other = chosen.setdefault(item.tool.name, item)
+            if other.client is not item.client:
+                raise ConfigError(
+                    f"{path}: mcpServers.{other.client.server.name} and mcpServers.{item.client.server.name} both offer "
+                    f"{item.tool.name}. Remove one server, or leave the tool out with tool_selected_list in {where}."
+                )
+    return list(chosen.values())
+
+
+@functools.cache
+def _discover(servers: tuple[Server, ...], settings: Settings) -> list[OfferedTool]:
+    offered = []
+    for server, tools in list_tools(list(servers), max(settings.timeout, MIN_CONNECT_SECONDS)).items():
+        limiter = JobLimiter(server, settings.rate_limit, settings.burst) if settings.rate_limit else None
+        client = ServerClient(server, settings, limiter)
+        offered += [OfferedTool(tool, client) for tool in tools]
+    return offered

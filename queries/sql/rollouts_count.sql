@@ -1,0 +1,1 @@
+SELECT count(*) AS count FROM (#include rollouts_matching)

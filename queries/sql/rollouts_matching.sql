@@ -1,0 +1,11 @@
+SELECT *
+FROM trajectories
+WHERE run = $run
+    AND ($step IS NULL OR step = $step)
+    AND ($validate IS NULL OR validate = $validate)
+    AND ($status IS NULL OR status = $status)
+    AND ($end_reason IS NULL OR end_reason = $end_reason)
+    AND ($min_reward IS NULL OR reward >= $min_reward)
+    AND ($max_reward IS NULL OR reward <= $max_reward)
+    AND ($call_status IS NULL OR trajectory_id IN (SELECT trajectory_id FROM stored.tool_calls WHERE status = $call_status))
+    AND (NOT $compressed OR trajectory_id IN (SELECT trajectory_id FROM stored.compressions))

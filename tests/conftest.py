@@ -1,0 +1,44 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from rollscope.tracer import Recorder, secrets
+from rollscope.tracer.recorder import _close_recorders
+
+os.environ |= {"ROLLSCOPE_STRICT": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline"}
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+pytest_plugins = ["support.browser"]
+
+
+@pytest.fixture(autouse=True)
+def _isolate(monkeypatch, tmp_path):
+    monkeypatch.setenv("ROLLSCOPE_DIR", str(tmp_path / "default-runs"))
+    monkeypatch.setattr(secrets, "_secrets", ())
+    yield
+    _close_recorders()
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "runs" / "project" / "experiment"
+
+
+@pytest.fixture
+def recorder(run):
+    return Recorder(run)
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """A directory with a real byte-level tokenizer and a Qwen2 config, and no weights."""
+    from rollscope.demo.model import build_tokenizer
+
+    directory = tmp_path_factory.mktemp("model")
+    build_tokenizer(directory)
+    return directory

@@ -1,0 +1,54 @@
+"""A real Chromium, and a dashboard for it to look at."""
+
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from rollscope.demo.runner import free_port, is_listening
+from support.runs import PATIENCE, eventually
+
+QUIET_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+def find_chromium():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    return os.environ.get("ROLLSCOPE_CHROMIUM") or next(filter(None, map(shutil.which, names)), None)
+
+
+@contextmanager
+def open_page(**options):
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=PATIENCE * 1000 // 3)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=find_chromium(), args=QUIET_FLAGS)
+        try:
+            yield browser.new_page(**{"viewport": {"width": 1366, "height": 900}, **options})
+        finally:
+            browser.close()
+
+
+@pytest.fixture
+def page():
+    if not find_chromium():
+        reason = "No Chromium on PATH. Install it, or set ROLLSCOPE_CHROMIUM."
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    with open_page() as opened:
+        yield opened
+
+
+@contextmanager
+def dashboard(directory, command=(sys.executable, "-m", "rollscope.cli"), **options):
+    port = free_port()
+    server = subprocess.Popen([*command, "ui", directory, "--port", str(port)], **options)
+    try:
+        eventually(lambda: is_listening(port) or server.poll() is not None)
+        assert server.poll() is None
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.terminate()
+        server.wait()
