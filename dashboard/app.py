@@ -5,7 +5,9 @@ import streamlit as st
 from rollscope.dashboard.data import explain_unreadable
 from rollscope.dashboard.views import live, replay, rollouts
 
-st.set_page_config(page_title="rollscope", page_icon=":material/flight:", layout="wide")
+st.set_page_config(
+    page_title="rollscope", page_icon="🔭", layout="wide"
+)  # A Material icon here is fetched from Google.
 pages = [
     st.Page(live.show, title="Live", default=True),
     st.Page(rollouts.show, title="Rollouts", url_path="rollouts"),

@@ -39,12 +39,14 @@ def choose_run(store: Store) -> str:
     names = overview.run_names(store)
     wanted = st.query_params.get("run", st.session_state.get("run"))
     run: str = wanted if wanted in names else names[0]
-    if len(names) > 1:
-        run = st.selectbox(
-            "Run", sorted(names), index=sorted(names).index(run), width=420, label_visibility="collapsed"
-        )
-        st.query_params["run"] = run
-    else:
+    st.session_state["run"] = st.session_state["run_picker"] = run
+    if len(names) == 1:
         st.text(run)
-    st.session_state["run"] = run
+        return run
+
+    def switch() -> None:
+        st.query_params["run"] = st.session_state["run_picker"]
+
+    st.query_params["run"] = run
+    st.selectbox("Run", sorted(names), key="run_picker", on_change=switch, width=420, label_visibility="collapsed")
     return run

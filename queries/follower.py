@@ -49,6 +49,7 @@ class RunFollower:
         self.directory = directory
         self.writers: dict[str, WriterStatus] = {}
         self.parquet_files: dict[str, list[Path]] = defaultdict(list)
+        self._created_at = directory.manifest.stat().st_mtime
         self._sealed: set[SegmentId] = set()
         self._tails: dict[SegmentId, _Tail] = {}
         self._sealed_losses: Counter[tuple[str, str]] = Counter()
@@ -75,6 +76,9 @@ class RunFollower:
             if is_newest:
                 changes.open_rows[segment] = tail.reader.open_rows(lost=writer_is_gone)
         return changes
+
+    def last_activity(self) -> float:
+        return max((status.heard_at for status in self.writers.values()), default=self._created_at)
 
     def losses(self) -> Counter[tuple[str, str]]:
         """Counts by writer and reason."""

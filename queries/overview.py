@@ -46,12 +46,8 @@ class Loss:
 
 
 def run_names(store: Store) -> list[str]:
-    """The run that was heard from last comes first."""
-
-    def last_heard(name: str) -> float:
-        return max((status.heard_at for status in store.runs[name].writers.values()), default=0.0)
-
-    return sorted(store.runs, key=last_heard, reverse=True)
+    """The run that was created or heard from last comes first."""
+    return sorted(store.runs, key=lambda name: store.runs[name].last_activity(), reverse=True)
 
 
 def totals(store: Store, run: str) -> Totals:

@@ -1,9 +1,40 @@
-"""Finds what became of a tool's result in the next prompt, for loops that do not say."""
+"""Finds what became of tool results in the next prompt."""
 
 from bisect import bisect_left
 
+from rollscope.tracer.operations import ToolCall
+from rollscope.tracer.text import storable
+from rollscope.tracer.tokens import Delta
+from rollscope.tracer.vocabulary import Vocabulary
+
 # A shorter match could be chance.
 MIN_MATCH = 12
+# Room for the chat template around one result.
+TEMPLATE_TOKENS = 48
+
+
+def delivered_texts(
+    calls: list[ToolCall], delta: Delta, compacted: bool, vocabulary: Vocabulary | None
+) -> dict[ToolCall, str]:
+    """What the prompt shows of each call. The loop's word is taken, unless a compression came after it."""
+    expected = {
+        call: text for call in calls if (text := call.row.result if call.shown is None else call.shown) is not None
+    }
+    in_doubt = [call for call in expected if compacted or call.shown is None]
+    if vocabulary is None or not in_doubt:
+        return expected
+
+    most_tokens = len(delta.last_output) + sum(len(text.encode()) + TEMPLATE_TOKENS for text in expected.values())
+    added = storable(vocabulary.decode(delta.new_ids[-most_tokens:]))
+    if delta.is_rewrite and delta.last_output:  # Results follow the reply that asked for them, which may quote them.
+        added = added.rpartition(storable(vocabulary.decode(delta.last_output)))[2]
+    for call in in_doubt:
+        shown = find_shown(expected.pop(call), added)
+        if shown is not None:
+            expected[call] = shown
+        elif added and not compacted:  # The loop reformatted the result, and this is what came of it.
+            expected[call] = added
+    return expected
 
 
 def find_shown(result: str, prompt_text: str) -> str | None:

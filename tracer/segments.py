@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -37,7 +38,7 @@ class SegmentWriter:
             if self._file is None or self._is_full():
                 self._start_segment([frame for frame in frames if frame.kind != Kind.OPEN])
             else:
-                self._write(b"".join(frame.pack() for frame in frames))
+                self._write(_packed(frames))
         except OSError as error:
             # Open spans are not lost: the next segment begins with them.
             if lost := sum(frame.kind != Kind.OPEN for frame in frames):
@@ -67,10 +68,9 @@ class SegmentWriter:
     def _start_segment(self, ended: list[Frame]) -> None:
         self._close_file()
         previous, segment = self._segment, self._segment._replace(number=self._segment.number + 1)
-        self._run.publish(
-            self._run.journal(segment), b"".join(frame.pack() for frame in [*self._open.values(), *ended])
-        )
-        self._segment, self._size, self._started = segment, 0, time.monotonic()
+        carried, new = _packed(self._open.values()), _packed(ended)
+        self._run.publish(self._run.journal(segment), carried + new)
+        self._segment, self._size, self._started = segment, len(new), time.monotonic()
         self._sealer.submit(self._seal_up_to, previous, ends_journal=False)
         with suppress(OSError):  # These frames are written, and the next ones try a new segment.
             self._file = os.open(self._run.journal(segment), os.O_WRONLY | os.O_APPEND)
@@ -106,3 +106,7 @@ class SegmentWriter:
 
     def _own(self, segments: list[SegmentId]) -> list[SegmentId]:
         return [segment for segment in segments if segment.writer == self._writer]
+
+
+def _packed(frames: Iterable[Frame]) -> bytes:
+    return b"".join(frame.pack() for frame in frames)

@@ -37,24 +37,27 @@ class JournalProcessor(SpanProcessor):
         row.parent_span_id = trace.format_span_id(span.parent.span_id) if span.parent else None
         row.name, row.started_at = span.name, (span.start_time or 0) // 1000
         row.attributes = raw.encode(dict(span.attributes or {}))
-        self.open[context.span_id] = operation
         self._channel.send(Frame(Kind.OPEN, context.span_id, encode_payload(row)))
+        self.open[context.span_id] = operation
 
     def on_end(self, span: ReadableSpan) -> None:
         key = span.context.span_id
-        row = self.open.pop(key).row
-        row.ended_at = (span.end_time or 0) // 1000
-        row.attributes = raw.encode(dict(span.attributes or {}))
-        if events := span.events:
-            row.events = raw.encode(
-                [{"name": e.name, "time_ns": e.timestamp, "attributes": e.attributes} for e in events]
-            )
+        frame = Frame(Kind.LOST, key, b"")  # Unless its row can be encoded, it must at least not stay open.
         try:
-            payload = encode_payload(row)
-        except Exception:
-            self._channel.send(Frame(Kind.LOST, key, b""))
-            raise
-        self._channel.send(Frame(Kind.FINAL, key, payload))
+            row = self.open[key].row
+            row.ended_at = (span.end_time or 0) // 1000
+            row.attributes = raw.encode(dict(span.attributes or {}))
+            if events := span.events:
+                row.events = raw.encode(
+                    [
+                        {"name": event.name, "time_ns": event.timestamp, "attributes": event.attributes}
+                        for event in events
+                    ]
+                )
+            frame = Frame(Kind.FINAL, key, encode_payload(row))
+        finally:
+            self._channel.send(frame)
+            del self.open[key]
 
 
 class _PrivateIds(IdGenerator):
@@ -77,9 +80,10 @@ def create_tracer(processor: JournalProcessor) -> trace.Tracer:
         sampler=ALWAYS_ON,
         resource=Resource({"service.name": "rollscope"}),
         shutdown_on_exit=False,
+        # `add_span_processor` would put it behind a layer that logs its failures, which have to be counted.
+        active_span_processor=cast(Any, processor),
         id_generator=_PrivateIds(),
         span_limits=SpanLimits(*[unlimited] * 8),
     )
     provider._disabled = False  # OTEL_SDK_DISABLED has no public override.
-    provider.add_span_processor(processor)
     return provider.get_tracer("rollscope")

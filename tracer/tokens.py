@@ -52,6 +52,7 @@ def common_prefix(first: list[int], second: list[int]) -> int:
 class Delta:
     shared: int
     new_ids: list[int]
+    last_output: list[int]
     tokens_before: int
     is_rewrite: bool  # the prompt does not extend the previous prompt and output
 
@@ -69,7 +70,7 @@ class ContextWindow:
     def replace(self, prompt_ids: list[int]) -> Delta:
         before, shared = len(self._ids), common_prefix(self._ids, prompt_ids)
         is_rewrite = shared < max(self._prompt_tokens, before - BOUNDARY_TOKENS)
-        delta = Delta(shared, prompt_ids[shared:], before, is_rewrite)
+        delta = Delta(shared, prompt_ids[shared:], self._ids[self._prompt_tokens :], before, is_rewrite)
         self._ids[shared:] = delta.new_ids
         self._prompt_tokens = len(prompt_ids)
         return delta

@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from rollscope.tracer import raw
-from rollscope.tracer.delivery import find_shown
+from rollscope.tracer.delivery import delivered_texts
 from rollscope.tracer.operations import Compression, Operation, Reward, ToolCall, Turn, as_number
 from rollscope.tracer.records import (
     CompressionRow,
@@ -23,9 +23,6 @@ from rollscope.tracer.tokens import ContextWindow, Delta, as_list, pack
 
 if TYPE_CHECKING:
     from rollscope.tracer.recorder import Recorder
-
-# Room for the chat template around one tool result, when looking for results at the end of a prompt.
-TEMPLATE_TOKENS = 48
 
 _current: "ContextVar[Trajectory | None]" = ContextVar("rollscope_trajectory", default=None)
 
@@ -158,22 +155,11 @@ class Trajectory(Operation[TrajectoryRow]):
         super().end()
 
     def _deliver_results(self, delta: Delta, compacted: bool) -> None:
-        calls = [call for call in self._undelivered if call.ended]
+        ended = [call for call in self._undelivered if call.ended]
         self._undelivered = [call for call in self._undelivered if not call.ended]
-        expected = {call: text for call in calls if (text := _first(call.shown, call.row.result)) is not None}
-        vocabulary, prompt_text = self.recorder.vocabulary, None
-        for call, text in expected.items():
-            shown: str | None = text
-            # A compression can remove a result before the model has seen it, whatever the loop meant to show.
-            if vocabulary is not None and (compacted or call.shown is None):
-                if prompt_text is None:
-                    most_tokens = sum(len(text.encode()) + TEMPLATE_TOKENS for text in expected.values())
-                    prompt_text = storable(vocabulary.decode(delta.new_ids[-most_tokens:]))
-                # A loop that reformats results leaves no match. What it appended is then what the model was shown.
-                shown = _first(find_shown(text, prompt_text), None if compacted else prompt_text or None)
-            if shown is not None:
-                text_or_whole = None if shown == call.row.result else shown
-                self.recorder.write(DeliveryRow(trajectory_id=self.id, span_id=call.row.span_id, text=text_or_whole))
+        for call, shown in delivered_texts(ended, delta, compacted, self.recorder.vocabulary).items():
+            text = None if shown == call.row.result else shown
+            self.recorder.write(DeliveryRow(trajectory_id=self.id, span_id=call.row.span_id, text=text))
 
     def __enter__(self) -> Self:
         self._outer = _current.get()
@@ -184,7 +170,3 @@ class Trajectory(Operation[TrajectoryRow]):
         if _current.get() is self:  # An abandoned coroutine is closed in whatever context collects it.
             _current.set(self._outer)
         super().__exit__(kind, error, traceback)
-
-
-def _first(preferred: str | None, fallback: str | None) -> str | None:
-    return fallback if preferred is None else preferred

@@ -9,6 +9,7 @@ import mcp_types
 
 from rollscope.integrations.mcp.connection import Connection
 from rollscope.integrations.mcp.faults import Fault
+from rollscope.integrations.mcp.gym import Episode
 from rollscope.integrations.mcp.limiter import Limiter
 from rollscope.integrations.mcp.report import Report
 from rollscope.integrations.mcp.results import check_size
@@ -29,6 +30,7 @@ class ServerClient:
         self.connect_timeout = max(settings.timeout, MIN_CONNECT_SECONDS)
         self._shared: dict[asyncio.AbstractEventLoop, Connection] = {}
         self._sessions: weakref.WeakKeyDictionary[Trajectory, Connection] = weakref.WeakKeyDictionary()
+        self.episodes: weakref.WeakKeyDictionary[Trajectory, Episode] = weakref.WeakKeyDictionary()
 
     async def call(
         self,
@@ -93,6 +95,8 @@ class ServerClient:
             raise Fault(summary, error_type="timeout", may_have_run=was_sent) from None
 
     async def _connect(self, trajectory: Trajectory) -> Connection:
+        if episode := self.episodes.get(trajectory):
+            await episode.start()
         connection = self._shared_connection() if self.settings.session == "shared" else self._session_of(trajectory)
         await connection.ready()
         return connection
@@ -119,7 +123,9 @@ class ServerClient:
         return connection
 
     def _open_session(self, trajectory: Trajectory) -> Connection:
-        return Connection(self.server, stateful=True, connect_timeout=self.connect_timeout)
+        episode = self.episodes.get(trajectory)
+        client_info = episode.client_info if episode else None
+        return Connection(self.server, stateful=True, connect_timeout=self.connect_timeout, client_info=client_info)
 
     def _may_retry(self, tool: mcp_types.Tool, fault: Fault) -> bool:
         safe, hints = self.settings.retry_safe, tool.annotations

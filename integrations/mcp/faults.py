@@ -24,12 +24,15 @@ class Fault(Exception):
         ends_session: bool = False,
     ) -> None:
         self.summary, self.detail = storable(summary), storable(detail).strip()
-        super().__init__(f"{self.summary}: {self.detail}" if self.detail else self.summary)
+        super().__init__(self.summary, self.detail)
         self.error_type = error_type
         self.may_have_run = may_have_run
         self.is_transient = is_transient
         self.retry_after = retry_after
         self.ends_session = ends_session
+
+    def __str__(self) -> str:
+        return f"{self.summary}: {self.detail}" if self.detail else self.summary
 
     def before_the_call(self) -> "Fault":
         """This fault, as met while connecting. It is a copy because many calls wait for one connection."""

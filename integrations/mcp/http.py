@@ -24,7 +24,7 @@ KEPT_BODY_BYTES = 4096
 # Below the 5 s after which uvicorn and Node close an idle connection, which a request could otherwise race with.
 KEEPALIVE_SECONDS = 2.0
 
-_ssl_context = functools.cache(httpx2.create_ssl_context)  # Building one takes 20 ms, and each session has a client.
+ssl_context = functools.cache(httpx2.create_ssl_context)  # Building one takes 20 ms, and each session has a client.
 
 
 class IsolatingClient(httpx2.AsyncClient):
@@ -38,7 +38,7 @@ class IsolatingClient(httpx2.AsyncClient):
     ) -> None:
         super().__init__(
             headers=headers,
-            verify=_ssl_context(),
+            verify=ssl_context(),
             timeout=httpx2.Timeout(None, connect=30),  # The call's own deadline covers the rest.
             limits=httpx2.Limits(
                 max_connections=None, max_keepalive_connections=32, keepalive_expiry=KEEPALIVE_SECONDS
@@ -88,7 +88,7 @@ class IsolatingClient(httpx2.AsyncClient):
             return response
 
         body = await _read_start(response)
-        exchange.fault = _status_fault(response, body, had_session=self._is_sse or "mcp-session-id" in request.headers)
+        exchange.fault = status_fault(response, body, had_session=self._is_sse or "mcp-session-id" in request.headers)
         if exchange.fault.ends_session:
             self._on_session_end(exchange.fault)
         # Negotiating the protocol version relies on JSON-RPC errors that come with a 400.
@@ -172,7 +172,7 @@ def network_fault(error: httpx2.RequestError) -> Fault:
     )
 
 
-def _status_fault(response: httpx2.Response, body: bytes, *, had_session: bool) -> Fault:
+def status_fault(response: httpx2.Response, body: bytes, *, had_session: bool) -> Fault:
     status, text = response.status_code, mask(body.decode(errors="replace"))
     # The specification says 404. Many servers built on the TypeScript SDK say 400.
     lost_session = had_session and (status == 404 or (status == 400 and _is_about_session(text)))

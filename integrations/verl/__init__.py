@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rollscope.integrations.verl.manager import TracedAgentLoopManager as TracedAgentLoopManager
+    from rollscope.integrations.verl.mcp_search_tool import TracedMCPSearchTool as TracedMCPSearchTool
     from rollscope.integrations.verl.mcp_tool import TracedMCPTool as TracedMCPTool
     from rollscope.integrations.verl.sliding_window import ToolSlidingWindowAgentLoop as ToolSlidingWindowAgentLoop
     from rollscope.integrations.verl.tool_loop import TracedToolAgentLoop as TracedToolAgentLoop
@@ -15,6 +16,7 @@ _MODULES = {
     "ToolSlidingWindowAgentLoop": "sliding_window",
     "TracedAgentLoopManager": "manager",
     "TracedAgentLoopWorker": "worker",
+    "TracedMCPSearchTool": "mcp_search_tool",
     "TracedMCPTool": "mcp_tool",
     "TracedToolAgentLoop": "tool_loop",
 }

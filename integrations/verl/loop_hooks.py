@@ -58,9 +58,9 @@ async def _explain_ending(rollout: Rollout, loop: Any, agent_data: Any) -> None:
         ledger.settle("Written on the last turn that multi_turn.max_assistant_turns or max_user_turns allows.")
 
 
-async def handle_processing_tools(original: Wrapper, loop: Any, /, *args: Any, **kwargs: Any) -> Any:
+async def handle_processing_tools(original: Wrapper, loop: Any, agent_data: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Around `ToolAgentLoop._handle_processing_tools_state`."""
-    state = await original(loop, *args, **kwargs)
+    state = await original(loop, agent_data, *args, **kwargs)
     if (rollout := current_rollout()) is not None:
         with rollout.guard("the calls that never ran"):
             rollout.ledger.settle(f"Beyond multi_turn.max_parallel_calls={loop.max_parallel_calls}.")
@@ -99,9 +99,22 @@ async def run(original: Wrapper, loop: Any, /, *args: Any, **kwargs: Any) -> Any
 async def _run_recorded(rollout: Rollout, original: Wrapper, loop: Any, args: Any, kwargs: Any) -> Any:
     rollout.takes_images = getattr(getattr(loop, "processor", None), "image_processor", None) is not None
     output = await original(loop, *args, **kwargs)
+    if rollout.environment_rewards and output:
+        _pass_on_environment_reward(sum(rollout.environment_rewards.values()), loop.config, output)
     if isinstance(loop, SingleTurnAgentLoop):
         rollout.trajectory.end_reason = rollout.trajectory.end_reason or "answered"
     return output
+
+
+def _pass_on_environment_reward(reward: float, config: Any, output: Any) -> None:
+    """It is the rollout's reward, unless the job has a scorer of its own, which finds it in `extra_info`."""
+    outputs = output if isinstance(output, list) else [output]
+    for item in outputs:
+        item.extra_fields["env_reward"] = reward
+    has_scorer = config.reward.custom_reward_function.path or config.reward.reward_model.enable
+    if not has_scorer and outputs[-1].reward_score is None:
+        outputs[-1].reward_score = reward
+        outputs[-1].extra_fields["reward_extra_info"] = {"acc": reward}  # as verl reports a plain number
 
 
 def _asks_to_be_recorded(loop: Any) -> bool:

@@ -30,7 +30,12 @@ def find_tools(
     if not path or not isinstance(path, str | Path):
         raise ConfigError(f"{where}: mcp_servers_config_path is missing. Set it to the path of an mcpServers file.")
     servers = load_servers(Path(path).expanduser().absolute())
-    offered = _discover(tuple(servers), Settings.parse(config, where))
+    settings = Settings.parse(config, where)
+    if settings.session == "mcp_gym" and (local := [server.name for server in servers if not server.url]):
+        raise ConfigError(
+            f'{path}: mcpServers.{local[0]} needs a "url", since `session: mcp_gym` in {where} uses HTTP.'
+        )
+    offered = _discover(tuple(servers), settings)
 
     names = [item.tool.name for item in offered]
     if not names:

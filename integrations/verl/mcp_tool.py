@@ -15,15 +15,18 @@ from verl.tools.schemas import ToolResponse
 from rollscope.integrations.errors import ConfigError
 from rollscope.integrations.mcp import results
 from rollscope.integrations.mcp.faults import Fault
-from rollscope.integrations.verl import hooks
+from rollscope.integrations.mcp.gym import Episode
+from rollscope.integrations.verl import environment, hooks
 from rollscope.integrations.verl.mcp_catalogue import find_tools
 from rollscope.integrations.verl.mcp_schema import tool_schema_of
 from rollscope.integrations.verl.options import default_directory
 from rollscope.integrations.verl.rollout import current_rollout
 from rollscope.integrations.verl.tool_hooks import record_outcome
 from rollscope.tracer import Recorder, ToolCall, Trajectory, current_tool_call, current_trajectory
+from rollscope.tracer.records import Status
 
 Outcome = tuple[ToolResponse, float, dict[str, Any]]
+_STATUSES: dict[str, Status] = {"timeout": "timeout", "malformed": "malformed"}
 
 
 @dataclass
@@ -53,7 +56,20 @@ class TracedMCPTool(BaseTool):
             raise ConfigError(f"{where}: a `type: native` entry is one tool. Set config.tool to one of {names}.")
         self.tool, self.client = offered[0].tool, offered[0].client
         self._instances: dict[str, _Instance] = {}
+        if self.is_environment:
+            environment.install()
         super().__init__(config, tool_schema or tool_schema_of(self.tool))
+
+    @property
+    def is_environment(self) -> bool:
+        return self.client.settings.session == "mcp_gym"
+
+    def episode(self, trajectory: Trajectory, create_kwargs: Mapping[str, Any]) -> Episode:
+        """The trajectory's MCP-Gym episode, which all of the server's tools share."""
+        if trajectory not in self.client.episodes:
+            seed = environment.seed_of(create_kwargs)
+            self.client.episodes[trajectory] = Episode(self.client.server, seed, self.client.settings)
+        return self.client.episodes[trajectory]
 
     async def create(self, instance_id: str | None = None, **kwargs: Any) -> tuple[str, ToolResponse]:
         instance_id = instance_id or uuid.uuid4().hex
@@ -76,7 +92,7 @@ class TracedMCPTool(BaseTool):
         if instance is not None and instance.own_trajectory is not None:
             instance.own_trajectory.end()
 
-    def on_result(self, result: mcp_types.CallToolResult, call: ToolCall) -> Outcome:
+    def on_result(self, result: mcp_types.CallToolResult, arguments: Any, call: ToolCall) -> Outcome:
         """Turn the server's result into verl's (response, reward, metrics). Override it to format results."""
         rollout = current_rollout()
         rendered = results.render(result, with_images=rollout is not None and rollout.takes_images)
@@ -88,7 +104,7 @@ class TracedMCPTool(BaseTool):
         response = ToolResponse(text=text, image=rendered.images) if rendered.images else ToolResponse(text=text)
         return response, 0.0, results.dump(result)
 
-    def on_fault(self, fault: Fault) -> Outcome:
+    def on_fault(self, fault: Fault, arguments: Any) -> Outcome:
         """The same, for a call that got no result."""
         doubt = " The call may have taken effect." if fault.may_have_run else ""
         text = f"Error: {self.name} failed: {fault.summary[:200].rstrip('.')}.{doubt}"
@@ -101,21 +117,17 @@ class TracedMCPTool(BaseTool):
             meta = {
                 key: value for key, value in (instance.create_kwargs.get("meta") or {}).items() if value is not None
             }
+            episode = self.episode(trajectory, instance.create_kwargs) if self.is_environment else None
             result = await self.client.call(self.tool, arguments or {}, meta, call, trajectory)
         except Fault as fault:
             server = self.client.server
-            cause = f"MCP server {server.name} at {server.address}: {fault}"
-            call.fail(
-                cause,
-                "timeout"
-                if fault.error_type == "timeout"
-                else "malformed"
-                if fault.error_type == "malformed"
-                else "error",
-            )
+            call.fail(f"MCP server {server.name} at {server.address}: {fault}", _STATUSES.get(fault.error_type))
             call.error_type = fault.error_type
-            return self.on_fault(fault)
-        return self.on_result(result, call)
+            return self.on_fault(fault, arguments)
+        response, reward, metrics = self.on_result(result, arguments, call)
+        if episode is not None:
+            reward, metrics["control"] = await environment.after_move(episode, call)
+        return response, reward, metrics
 
     @contextmanager
     def _trajectory(self, instance: _Instance | None) -> Iterator[Trajectory]:

@@ -12,14 +12,14 @@ Wrapper = Callable[..., Awaitable[Any]]
 def wrap_method(cls: type, name: str, wrapper: Wrapper) -> None:
     original = inspect.getattr_static(cls, name, None)
     # Anything but a plain `async def` has callers that an `async def` would break.
-    if not inspect.iscoroutinefunction(original) or getattr(original, "_wrapped_as", None) is original:
+    if not inspect.iscoroutinefunction(original) or getattr(original, "_wrapped_as", None) == (original, wrapper):
         return
 
     @functools.wraps(original)
     async def wrapped(*args: Any, **kwargs: Any) -> Any:
         return await wrapper(original, *args, **kwargs)
 
-    wrapped._wrapped_as = wrapped  # type: ignore[attr-defined]  # A flag would be copied by someone else's `wraps`.
+    wrapped._wrapped_as = wrapped, wrapper  # type: ignore[attr-defined]  # A flag would be copied by someone else's `wraps`.
     setattr(cls, name, wrapped)
 
 

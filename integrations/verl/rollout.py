@@ -18,11 +18,13 @@ _REPEATED_MEDIA = frozenset({"image_data", "video_data", "audio_data", "mm_proce
 
 
 class Rollout:
-    def __init__(self, trajectory: Trajectory, response_length: int) -> None:
-        self.trajectory = trajectory
+    def __init__(self, trajectory: Trajectory, dataset: Mapping[str, Any], response_length: int) -> None:
+        self.trajectory, self.dataset = trajectory, dataset
         self.guard = trajectory.recorder.losses.guard
         self.ledger = Ledger(trajectory)
         self.takes_images = False
+        self.environment_rewards: dict[object, float] = {}  # the total so far, for each environment in play
+        self.environment_is_done = False
         self._response_length = response_length
 
     def close_turn(self) -> None:
@@ -41,7 +43,7 @@ class Rollout:
                 ]
                 self.trajectory.sequence(*tokens, **rest)
                 self.trajectory.note(extra_fields=item.extra_fields)
-            if output and len(item.response_ids) >= self._response_length:
+            if output and len(item.response_ids) >= self._response_length and not self.environment_is_done:
                 self.trajectory.end_reason = "response_length"
 
 
@@ -72,7 +74,7 @@ def recording(
     recorder: Recorder, agent: str, dataset: Mapping[str, Any], response_length: int, **identity: Any
 ) -> Iterator[Rollout]:
     with recorder.trajectory(agent, dataset=dataset, **identity) as trajectory:
-        rollout = Rollout(trajectory, response_length)
+        rollout = Rollout(trajectory, dataset, response_length)
         _current.set(rollout)
         try:
             yield rollout

@@ -5,7 +5,7 @@ WHERE run = $run
     AND ($validate IS NULL OR validate = $validate)
     AND ($status IS NULL OR status = $status)
     AND ($end_reason IS NULL OR end_reason = $end_reason)
-    AND ($min_reward IS NULL OR reward >= $min_reward)
+    AND ($min_reward IS NULL OR reward >= $min_reward AND NOT isnan(reward))
     AND ($max_reward IS NULL OR reward <= $max_reward)
     AND ($call_status IS NULL OR trajectory_id IN (SELECT trajectory_id FROM stored.tool_calls WHERE status = $call_status))
     AND (NOT $compressed OR trajectory_id IN (SELECT trajectory_id FROM stored.compressions))

@@ -1,0 +1,35 @@
+# `make demo` and `make test` need only Python 3.11 or 3.12, and set up .venv by themselves.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-quick lint benchmark screenshots
+
+demo: .venv/.demo
+	$(BIN)/rollscope demo $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+test-quick: .venv/.dev
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=.typing $(BIN)/lint-imports
+
+benchmark: .venv/.dev
+	for script in benchmarks/*_cost.py; do PYTHONPATH=tests $(BIN)/python $$script || exit; done
+
+screenshots: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python scripts/screenshots.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info[:2] in ((3, 11), (3, 12)) or sys.exit("verl needs Python 3.11 or 3.12. Name one: make PYTHON=/path/to/python")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --upgrade pip
+
+.venv/.demo .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$*]"
+	touch $@

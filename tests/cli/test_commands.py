@@ -1,0 +1,118 @@
+import csv
+import io
+import json
+import socket
+
+import pytest
+from click.testing import CliRunner
+
+from rollscope.cli import main
+from support.runs import flush, record_rollout
+
+HOSTILE = '=HYPERLINK("x")\x1b]0;title\x07\x9b\u202e\n"two", lines'
+
+
+def invoke(*arguments):
+    flush()
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, color=True)
+
+
+@pytest.fixture
+def hostile_run(recorder, run):
+    trajectory = recorder.trajectory("agent", step=3)
+    trajectory.tool_call(HOSTILE, HOSTILE)
+    return run
+
+
+def test_json_is_one_strict_array_of_objects(recorder, run):
+    record_rollout(recorder)
+    record_rollout(recorder, reward=float("nan"))
+    query = """SELECT t.reward, c.reward, c.metadata, sum(t.step) OVER () AS total, now() > t.started_at AS past
+               FROM trajectories t JOIN tool_calls c USING (trajectory_id) ORDER BY t.started_at"""
+    first, second = json.loads(invoke("sql", run, query, "--format", "json").stdout, parse_constant=pytest.fail)
+    assert list(first.values()) == [1.0, None, {"hits": 1}, 2, True]
+    assert second["reward"] == "NaN"
+    assert json.loads(invoke("sql", run, "FROM compressions", "--format", "json").stdout) == []
+
+
+def test_a_table_says_when_it_is_cut(recorder, run):
+    assert invoke("sql", run, "SELECT 1 AS a, NULL AS b").stdout == "a  b\n-  ----\n1  NULL\n"
+    assert "--format json" in invoke("sql", run, "FROM range(2000)").stdout.splitlines()[-1]
+    assert len(invoke("sql", run, "FROM range(2000)", "--format", "csv").stdout.splitlines()) == 2001
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["sql", "SELECT tool FROM tool_calls"],
+        ["sql", "SELECT tool FROM tool_calls", "--format", "json"],
+        ["sql", "SELECT tool FROM tool_calls", "--format", "csv"],
+        ["sql", "SELECT tool::INT FROM tool_calls"],
+        ["stuck", "--after", "0"],
+        ["stuck", "--after", "0", "--json"],
+    ],
+)
+def test_recorded_text_cannot_drive_the_terminal(hostile_run, command):
+    output = invoke(command[0], hostile_run, *command[1:]).output
+    assert "HYPERLINK" in output
+    assert not set(output) & set("\x1b\x07\x9b\u202e")
+
+
+def test_json_keeps_hostile_text_exactly_and_csv_defuses_formulas(hostile_run):
+    query = "SELECT tool, -1 AS number FROM tool_calls"
+    assert json.loads(invoke("sql", hostile_run, query, "--format", "json").stdout)[0]["tool"] == HOSTILE
+    _, (tool, number) = csv.reader(io.StringIO(invoke("sql", hostile_run, query, "--format", "csv").stdout))
+    assert (tool[:3], tool[-13:], number) == ("'=H", '\n"two", lines', "-1")
+
+
+def test_stuck_exits_1_with_the_call_and_0_without(hostile_run):
+    found = invoke("stuck", hostile_run, "--after", 0, "--json")
+    (call,) = json.loads(found.stdout)
+    assert (found.exit_code, call["kind"], call["name"], call["step"], call["cause"]) == (
+        1,
+        "tool",
+        HOSTILE,
+        3,
+        "waiting",
+    )
+    assert {"trajectory_id", "age_seconds", "stack"} <= call.keys()
+    calm = invoke("stuck", hostile_run, "--after", 3600, "--json")
+    assert (calm.exit_code, json.loads(calm.stdout)) == (0, [])
+
+
+@pytest.mark.parametrize("command", [["sql", "SELECT 1"], ["stuck"], ["ui"]])
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (None, "does not exist"),
+        ({}, "is empty"),
+        ({"notes.txt": "hello"}, "holds no rollscope run"),
+        ({"run.json": '{"name": "another tool"}'}, "holds no rollscope run"),
+        ({"run.json": '{"rollscope_format": 2}'}, "Upgrade rollscope"),
+        ({"run.json": '{"rollscope_form'}, "is damaged"),
+    ],
+)
+def test_a_directory_that_cannot_be_read_exits_2(tmp_path, command, files, message):
+    directory = tmp_path / "given"
+    if files is not None:
+        directory.mkdir()
+        for name, content in files.items():
+            (directory / name).write_text(content)
+    result = invoke(command[0], directory, *command[1:])
+    assert result.exit_code == 2
+    assert message in result.stderr
+    assert str(directory) in result.stderr
+
+
+@pytest.mark.parametrize(("query", "message"), [("SELEC 1", "syntax error"), ("FROM turn", "turns"), (" ", "empty")])
+def test_a_bad_query_exits_2(recorder, run, query, message):
+    result = invoke("sql", run, query)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+def test_a_port_in_use_exits_2(recorder, run):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = invoke("ui", run, "--port", taken.getsockname()[1])
+    assert result.exit_code == 2
+    assert "--port" in result.stderr

@@ -1,0 +1,86 @@
+import math
+import os
+import struct
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollscope.tracer.delivery import find_shown
+from rollscope.tracer.tokens import ContextWindow, common_prefix, pack
+from rollscope.tracer.vocabulary import Vocabulary
+from support.runs import byte_tokenizer
+
+ids = st.lists(st.integers(0, 2), max_size=12)
+
+
+@given(ids, ids, ids)
+def test_common_prefix(shared, first, second):
+    assert common_prefix(shared + first, shared + second) == len(
+        os.path.commonprefix([shared + first, shared + second])
+    )
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), ids, ids), max_size=8))
+def test_deltas_rebuild_every_prompt(turns):
+    window, context = ContextWindow(), []
+    for kept, added, output in turns:
+        prompt = context[:kept] + added
+        delta = window.replace(prompt)
+        assert context[: delta.shared] + delta.new_ids == prompt
+        assert delta.shared >= min(kept, len(context))
+        window.extend(output)
+        context = prompt + output
+
+
+@pytest.mark.parametrize(
+    ("prompt", "is_rewrite"),
+    [
+        ([1, 2, 3, 4, 5, 6, 7, 9], False),
+        ([1, 2, 3, 4, 5, 6, 9], False),  # The builder replaced the closing token.
+        ([1, 2, 3, 4, 9], True),
+        ([1, 9, 3, 4, 5, 6, 7, 9, 9, 9], True),  # It grew, and still is one.
+    ],
+)
+def test_what_counts_as_a_rewrite(prompt, is_rewrite):
+    window = ContextWindow()
+    window.replace([1, 2, 3])
+    window.extend([4, 5, 6, 7])
+    assert window.replace(prompt).is_rewrite is is_rewrite
+
+
+def test_packing_takes_what_engines_return():
+    assert (
+        pack("i", torch.tensor([1, 2])) == pack("i", np.array([1, 2])) == pack("i", (1, 2)) == struct.pack("<2i", 1, 2)
+    )
+    assert pack("b", [1.0, False]) == b"\x01\x00"
+    missing, tiny = struct.unpack("<2f", pack("f", [None, -1e300]))
+    assert math.isnan(missing)
+    assert tiny == -math.inf
+
+
+@given(st.text("abc \n", min_size=30, max_size=80), st.integers(12, 14))
+def test_a_result_is_found_whole_or_as_it_was_cut(body, kept):
+    result = f"H{body}T"
+    for shown in (result, result[:kept], result[-kept:], f"{result[:kept]}...{result[-kept:]}"):
+        assert find_shown(result, f"<{shown}>") == shown
+    assert find_shown(result, "<[Compressed]>") is None
+
+
+@given(st.text())
+def test_the_stored_tokenizer_decodes_any_text(text):
+    tokenizer = byte_tokenizer()
+    assert Vocabulary(Vocabulary.of(tokenizer).serialised).decode([-100, *tokenizer.encode(text).ids]) == text
+
+
+def test_a_tokenizer_without_a_fast_backend_is_stored_piece_by_piece():
+    class Slow:
+        def __len__(self):
+            return 3
+
+        def decode(self, ids):
+            return {0: "a", 2: "c"}[ids[0]]
+
+    assert Vocabulary(Vocabulary.of(Slow()).serialised).decode([2, 1, 0, 7]) == "ca"
