@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick lint benchmark screenshots
+.PHONY: demo test test-quick test-outside lint benchmark screenshots
 
 demo: .venv/.demo
 	$(BIN)/rollscope demo $(ARGS)
@@ -12,6 +12,10 @@ test: .venv/.dev
 
 test-quick: .venv/.dev
 	$(BIN)/pytest -m "not slow" $(ARGS)
+
+# MCP servers that others wrote. They need npm, and each pins its own version of the MCP SDK.
+test-outside: .venv/.dev .venv/outside/.installed
+	$(BIN)/pytest tests/outside $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -32,4 +36,12 @@ $(BIN)/python:
 
 .venv/.demo .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$*]"
+	touch $@
+
+.venv/outside/.installed: | $(BIN)/python
+	$(PYTHON) -m venv .venv/outside/gym
+	.venv/outside/gym/bin/pip install --quiet eval-protocol==0.3.33 gymnasium
+	$(PYTHON) -m venv .venv/outside/time
+	.venv/outside/time/bin/pip install --quiet mcp-server-time
+	npm install --prefix .venv/outside/everything @modelcontextprotocol/server-everything
 	touch $@

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 from rollscope.tracer import Recorder, secrets
 from rollscope.tracer.recorder import _close_recorders
 
-os.environ |= {"ROLLSCOPE_STRICT": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline"}
+os.environ |= {"ROLLSCOPE_STRICT": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline"}
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -32,11 +32,15 @@ def open_page(**options):
             browser.close()
 
 
-@pytest.fixture
-def page():
+def needs_browser():
     if not find_chromium():
         reason = "No Chromium on PATH. Install it, or set ROLLSCOPE_CHROMIUM."
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def page():
+    needs_browser()
     with open_page() as opened:
         yield opened
 

@@ -78,9 +78,15 @@ class ScriptedServer:
         self.tokenizer, self.script = load_tokenizer(model), script
         self.prompts = defaultdict(list)  # by request id
         self.outputs = defaultdict(list)
+        self.images = None  # of the latest request
         self._replies = {}
 
-    async def generate(self, request_id, *, prompt_ids, sampling_params, **_):
+    def forget(self):
+        for history in (self.prompts, self.outputs, self._replies):
+            history.clear()
+
+    async def generate(self, request_id, *, prompt_ids, sampling_params, image_data=None, **_):
+        self.images = image_data
         if request_id not in self._replies:
             text = self.tokenizer.decode(prompt_ids)
             self._replies[request_id] = list(self.script[max((key for key in self.script if key in text), key=len)])

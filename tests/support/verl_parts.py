@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import time
+from types import SimpleNamespace
 from uuid import uuid4
 
 import numpy as np
@@ -107,3 +108,22 @@ class HandmadeLoop(AgentLoopBase):
                 response, mask = [], []
             observation = self.tokenizer.encode(f"Result: {result.text[: self.cut]}\n")
             response, mask = response + observation, mask + [0] * len(observation)
+
+
+class SeeingLoop(ToolAgentLoop):
+    """The stock loop, with a stand-in for the processor of a vision model."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.processor = SimpleNamespace(image_processor=True)
+
+    def _assert_mm_supported(self, has_multi_modal):
+        pass
+
+    async def process_multi_modal_info(self, messages):
+        return {}
+
+    async def ct_merge_context_msg(self, previous, updated, *args, **kwargs):
+        return await super().ct_merge_context_msg(
+            previous, [*previous, {"role": "tool", "content": ""}], *args, **kwargs
+        )

@@ -1,0 +1,224 @@
+"""Real verl training on the CPU, checked against verl's own dumps."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import venv
+from collections import Counter, defaultdict
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+from rollscope.demo.job import Job
+from rollscope.demo.processes import Processes
+from rollscope.demo.runner import free_port, is_listening
+from support.browser import dashboard, needs_browser, open_page
+from support.runs import eventually, rows, tuples
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+TRAINING_PATIENCE = 600
+MARKER = "ROLLSCOPE_TEST_MARKER"
+
+
+@contextmanager
+def demo(directory, *arguments):
+    command = [sys.executable, "-m", "rollscope.cli", "demo", "--dir", directory, *map(str, arguments)]
+    # The demo must ignore a cluster that the user has, so it is given the address of one that does not exist.
+    env = os.environ | {MARKER: str(directory), "RAY_ADDRESS": f"127.0.0.1:{free_port()}"}
+    with (directory / "demo.out").open("w") as output:
+        process = subprocess.Popen(command, env=env, stdout=output, stderr=output)
+    try:
+        yield process
+    finally:
+        process.send_signal(signal.SIGINT)
+        process.wait()
+        print((directory / "demo.out").read_text())
+
+
+def processes_of(directory):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get(MARKER) == str(directory):
+                found.append(process)
+    return found
+
+
+def read_dumps(run):
+    """verl's rows, by whether they are validation."""
+    folders = {False: "verl_train_dump", True: "verl_validation_dump"}
+    return {
+        validate: [
+            json.loads(line) for path in (run / "demo" / folder).iterdir() for line in path.read_text().splitlines()
+        ]
+        for validate, folder in folders.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """The demo's run, and what a browser saw while it trained."""
+    needs_browser()
+    directory, port, seen = tmp_path_factory.mktemp("demo"), free_port(), {}
+    url, started = f"http://127.0.0.1:{port}", time.monotonic()
+    with demo(directory, "--steps", 2, "--port", port) as process, open_page() as page:
+        eventually(lambda: is_listening(port))
+        page.goto(url)
+        expect(page.get_by_text("rollouts finished")).to_be_visible(timeout=TRAINING_PATIENCE * 1000)
+        print(f"The first rollout was on screen after {time.monotonic() - started:.0f} s.")
+        card = page.locator("[class*=st-key-stuck]").filter(has_text="direction")
+        expect(card).to_be_visible(timeout=TRAINING_PATIENCE * 1000)
+        seen["stuck"] = card.inner_text()
+        descendants = psutil.Process(process.pid).children(recursive=True)
+        seen["processes"] = descendants
+        seen["addresses"] = set()
+        for child in descendants:
+            with suppress(psutil.Error):
+                seen["addresses"] |= {
+                    end.ip for link in child.net_connections() for end in (link.laddr, link.raddr) if end
+                }
+
+        compression = eventually(lambda: rows(directory, "FROM compressions"))[0]
+        page.goto(f"{url}/replay?trajectory={compression['trajectory_id']}&turn={compression['turn']}")
+        expect(page.get_by_text("It said")).to_be_visible()
+        expect(
+            page.get_by_text("Training sequence 0").or_(page.get_by_text("Raw metadata of the rollout")).first
+        ).to_be_visible()
+        expect(page.get_by_text("[Compressed]").first).to_be_visible()
+        seen["replay"] = page.locator("body").inner_text()
+        seen["was_training"] = "Training has finished" not in (directory / "demo.out").read_text()
+        eventually(
+            lambda: "Training has finished" in (directory / "demo.out").read_text() or process.poll(), TRAINING_PATIENCE
+        )
+        assert process.poll() is None
+    (run,) = directory.glob("demo/*")
+    return run, seen
+
+
+def test_a_browser_sees_the_stalled_call_and_a_compression_during_training(trained):
+    _, seen = trained
+    assert re.search(r"(?s)move.*open for \d+.*\{\"direction\": ", seen["stuck"])
+    assert "Context compressed before this turn" in seen["replay"]
+    assert seen["was_training"]
+
+
+def test_it_stays_on_loopback_and_leaves_no_process_and_no_journal(trained):
+    run, seen = trained
+    assert {address.removeprefix("::ffff:") for address in seen["addresses"]} == {"127.0.0.1"}
+    assert [child for child in seen["processes"] if child.is_running() and child.status() != psutil.STATUS_ZOMBIE] == []
+    assert processes_of(run.parent.parent) == []
+    assert list((run / "journal").iterdir()) == []
+    assert "Failed to initialize tools" not in (run / "demo/verl.log").read_text()
+
+
+def test_the_views_agree_with_verls_dump(trained):
+    run, _ = trained
+    dumped = defaultdict(list)
+    for validate, lines in read_dumps(run).items():
+        for line in sorted(lines, key=lambda line: int(line["uid"].rpartition("_")[2])):
+            group, number, _ = line["uid"].rsplit("_", 2)
+            if not group.startswith("pad"):  # verl fills a batch up with rows that were never rolled out.
+                dumped[line["step"], validate, group, int(number)].append(line)
+    # The last sequence carries every reply over, and each one after the first follows an assistant header.
+    expected = [
+        (*key, round(lines[-1]["score"], 5), lines[-1]["output"].count("</tool_response>\nassistant\n") + 1, len(lines))
+        for key, lines in dumped.items()
+    ]
+    recorded = tuples(
+        run,
+        """SELECT step, validate, group_id, rollout_n, round(reward, 5),
+                  (SELECT count(*) FROM turns WHERE turns.trajectory_id = t.trajectory_id) AS turns,
+                  (SELECT count(*) FROM sequences WHERE sequences.trajectory_id = t.trajectory_id) AS sequences
+           FROM trajectories t""",
+    )
+    assert sorted(recorded) == sorted(expected)
+    assert Counter(row[:2] for row in recorded) == {(1, False): 16, (2, False): 16, (2, True): 4}
+    groups = tuples(
+        run, "SELECT list(rollout_n ORDER BY rollout_n) FROM trajectories WHERE NOT validate GROUP BY group_id"
+    )
+    assert groups == [([0, 1, 2, 3],)] * 8
+    assert tuples(run, "SELECT DISTINCT kind FROM compressions") == [("sliding_window",)]
+    assert rows(run, "FROM losses") == []
+
+
+def test_the_legacy_trainer_with_groups_split_between_workers_that_share_a_rate_limit(trained, tmp_path):
+    job = Job(tmp_path, "legacy", trained[0].parent.parent / ".demo-model", 1, free_port())
+    job.write_inputs()
+    tools = job.files / "tools.yaml"
+    tools.write_text(tools.read_text().replace('"timeout": 120', '"rate_limit": 4'))
+    overrides = [
+        "trainer.use_v1=False",
+        "data.train_batch_size=3",
+        "actor_rollout_ref.actor.ppo_mini_batch_size=3",
+        "actor_rollout_ref.rollout.agent.num_workers=2",
+        "actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent",
+    ]
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch, Processes(job.files) as processes:
+        processes.start("lake", [sys.executable, "-m", "rollscope.demo.lake_server", str(job.lake_port), "0"])
+        verl = processes.start("verl", [*job.command(), *overrides], job.environment(Path(scratch)))
+        assert verl.wait(TRAINING_PATIENCE) == 0, processes.log("verl").read_text()[-5000:]
+
+    expected = [
+        (validate, round(line["score"], 5), line["output"].count("</tool_response>\nassistant\n") + 1)
+        for validate, lines in read_dumps(job.run).items()
+        for line in lines
+    ]
+    query = "SELECT validate, round(reward, 5), count(*) FROM trajectories JOIN turns USING (trajectory_id) GROUP BY 1, 2, trajectory_id"
+    assert sorted(tuples(job.run, query)) == sorted(expected)
+    query = "SELECT list(rollout_n ORDER BY rollout_n), count(DISTINCT writer) FROM trajectories WHERE NOT validate GROUP BY group_id"
+    assert sorted(tuples(job.run, query)) == [([0, 1, 2, 3], 1), ([0, 1, 2, 3], 1), ([0, 1, 2, 3], 2)]
+
+    # With a bucket in each worker, this would take about half as long.
+    ((calls, seconds),) = tuples(
+        job.run,
+        """SELECT count(*), max(epoch(started_at) + queue_seconds) - min(epoch(started_at) + queue_seconds)
+           FROM tool_calls SEMI JOIN (FROM trajectories WHERE NOT validate) USING (trajectory_id) WHERE attempts > 0""",
+    )
+    assert seconds >= (calls - 1) / 4 * 0.85
+
+
+def test_ctrl_c_while_verl_starts_leaves_no_process(trained, tmp_path):
+    (tmp_path / ".demo-model").symlink_to(trained[0].parent.parent / ".demo-model")
+    with demo(tmp_path, "--no-ui") as process:
+
+        def with_actors():
+            children = psutil.Process(process.pid).children(recursive=True)
+            with suppress(psutil.Error):
+                return any("TaskRunner" in child.name() for child in children) and children
+
+        children = eventually(with_actors, TRAINING_PATIENCE)
+        process.send_signal(signal.SIGINT)
+        time.sleep(0.2)  # and `demo` sends a second one
+    assert process.returncode == 130
+    assert [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE] == []
+    assert processes_of(tmp_path) == []
+
+
+def test_a_wheel_and_a_git_install_open_the_run_without_torch(trained, tmp_path):
+    run, _ = trained
+    subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], check=True, capture_output=True)
+    venv.create(tmp_path / "env", with_pip=True)
+    pip, rollscope = tmp_path / "env/bin/pip", tmp_path / "env/bin/rollscope"
+    outside = {"cwd": tmp_path, "env": {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}}
+    ((trajectory_id,),) = tuples(run, "SELECT min(trajectory_id) FROM trajectories")
+
+    for source in (*tmp_path.glob("*.whl"), *[f"git+file://{ROOT}"] * (ROOT / ".git").exists()):
+        subprocess.run([pip, "install", "--quiet", "--no-compile", source], check=True, **outside)
+        assert not list(tmp_path.glob("env/lib/*/site-packages/torch"))
+        query = [rollscope, "sql", run, "SELECT count(*) AS n FROM trajectories", "--format", "json"]
+        assert json.loads(subprocess.run(query, capture_output=True, check=True, **outside).stdout) == [{"n": 36}]
+        with dashboard(run, [rollscope], **outside) as url, open_page() as page:
+            page.goto(f"{url}/replay?trajectory={trajectory_id}")
+            expect(page.get_by_text("Walk to the goal").first).to_be_visible()
+            page.goto(url)
+            expect(page.locator(".js-plotly-plot").first).to_be_visible()
+        subprocess.run([pip, "uninstall", "--quiet", "--yes", "rollscope"], check=True, **outside)
