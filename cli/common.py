@@ -1,16 +1,28 @@
 """What the commands share."""
 
-import re
 from pathlib import Path
 
 import click
 
 from rollscope.queries import RunError, Store
+from rollscope.tracer.text import printable
 
 directory_argument = click.argument("directory", metavar="DIR", type=click.Path(path_type=Path, readable=False))
 
-# Control characters other than newline and tab, and the marks that reorder text.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+def _check_seconds(context: click.Context, option: click.Parameter, seconds: float | None) -> float | None:
+    if seconds is not None and not seconds >= 0:  # This also refuses nan.
+        raise click.BadParameter("Give a number of seconds from 0.")
+    return seconds
+
+
+after_option = click.option(
+    "--after",
+    type=float,
+    callback=_check_seconds,
+    metavar="SECONDS",
+    help="Call anything stuck that is open this long.",
+)
 
 
 class BadInput(click.ClickException):
@@ -25,12 +37,3 @@ def open_store(directory: Path) -> Store:
         return Store(directory)
     except RunError as error:
         raise BadInput(error) from None
-
-
-def printable(text: str) -> str:
-    """Recorded text must not drive the terminal. The escapes are JSON's, so JSON stays valid."""
-    return _UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
-
-
-def one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n").replace("\t", "\\t")

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import click
 
-from rollscope.cli.common import BadInput, printable
+from rollscope.cli.common import BadInput
 from rollscope.cli.ui import choose_port, port_option
 from rollscope.queries import RunError
+from rollscope.tracer.text import printable
 
 NEEDED_MODULES = ("verl", "torch", "transfer_queue", "fastmcp", "psutil")
 INTERRUPTED = 130

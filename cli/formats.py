@@ -12,8 +12,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from rollscope.cli.common import one_line, printable
 from rollscope.queries.adhoc import Result
+from rollscope.tracer.text import one_line, printable
 
 TABLE_ROWS = 1000
 CELL_WIDTH = 80

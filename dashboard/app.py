@@ -2,6 +2,7 @@
 
 import streamlit as st
 
+from rollscope.dashboard import banner
 from rollscope.dashboard.data import explain_unreadable
 from rollscope.dashboard.views import live, replay, rollouts
 
@@ -14,5 +15,7 @@ pages = [
     st.Page(replay.show, title="Replay", url_path="replay"),
 ]
 st.html("<style>.stMainBlockContainer { padding: 4.5rem 2.5rem 3rem; }</style>")
+page = st.navigation(pages, position="top")
 with explain_unreadable():
-    st.navigation(pages, position="top").run()
+    banner.show()
+    page.run()

@@ -2,7 +2,19 @@
 
 from rollscope.queries.replay import Replay, load_replay
 from rollscope.queries.store import QueryError, Store, connect
-from rollscope.queries.stuck import OpenCall, stuck_calls
+from rollscope.queries.stuck import problems, stuck_calls
+from rollscope.tracer.diagnosis import OpenCall, Problem
 from rollscope.tracer.layout import RunError
 
-__all__ = ["OpenCall", "QueryError", "Replay", "RunError", "Store", "connect", "load_replay", "stuck_calls"]
+__all__ = [
+    "OpenCall",
+    "Problem",
+    "QueryError",
+    "Replay",
+    "RunError",
+    "Store",
+    "connect",
+    "load_replay",
+    "problems",
+    "stuck_calls",
+]

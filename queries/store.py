@@ -21,7 +21,7 @@ import duckdb
 import pyarrow as pa
 
 from rollscope.queries.discovery import find_runs
-from rollscope.queries.follower import Changes, RunFollower, writer_state
+from rollscope.queries.follower import Changes, RunFollower
 from rollscope.tracer.layout import RunError
 from rollscope.tracer.records import TABLES
 from rollscope.tracer.tables import schema, to_tables
@@ -136,14 +136,14 @@ class Store:
 
     def _replace_writers(self, cursor: duckdb.DuckDBPyConnection) -> None:
         cursor.execute("DELETE FROM stored.writers; DELETE FROM stored.losses")
-        now = time.time()
         for name, follower in self.runs.items():
             writers = [
                 {
                     "writer": writer,
                     "host": status.host,
                     "pid": status.pid,
-                    "state": writer_state(status, now),
+                    "state": follower.state_of(writer),
+                    "clock_error_seconds": follower.clock_errors[writer],
                     "started_at": _timestamp(status.started_at),
                     "heard_at": _timestamp(status.heard_at),
                     "config": status.config,

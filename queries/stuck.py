@@ -1,81 +1,86 @@
-"""Which calls are open, for how long, and why. The judgement is made here so that it works when the worker cannot."""
+"""Which calls are open, for how long, and why. This works when the worker is frozen or dead."""
 
 import time
-from dataclasses import dataclass, field
-from typing import Literal
+from collections import defaultdict
+from dataclasses import dataclass
 
-from rollscope.queries.follower import writer_state
+from rollscope.queries.follower import MAX_CLOCK_ERROR
 from rollscope.queries.store import Store
-from rollscope.tracer.records import Heartbeat, WriterStatus
+from rollscope.tracer.diagnosis import OpenCall, Problem, diagnose, group_by_cause
 
-Kind = Literal["tool", "generate", "reward"]
-Cause = Literal["waiting", "loop_blocked", "process_silent"]
-
-# A long answer from a busy server takes minutes, which a tool or a scorer seldom should.
-DEFAULT_THRESHOLDS: dict[Kind, float] = {"tool": 30.0, "reward": 30.0, "generate": 300.0}
-
-CAUSES: dict[Cause, str] = {
-    "waiting": "Its event loop runs, and it waits for an answer.",
-    "loop_blocked": "A function holds the event loop, so no other rollout on that worker can move.",
-    "process_silent": "Its process sends no heartbeat: it is frozen, holds the GIL, or cannot reach the run directory.",
-}
+SHOWN_GROUPS = 4
+STATUS_PATIENCE = 1.2  # Two of a scribe's statuses.
 
 
-@dataclass
-class OpenCall:
-    """A tool call, generate call or reward computation that has started and not ended."""
-
-    kind: Kind
-    name: str
-    run: str
-    trajectory_id: str
-    step: int | None
-    turn: int | None
-    arguments: str | None
-    age_seconds: float
-    span_id: str
-    writer: str
-    host: str = ""
-    pid: int = 0
-    threshold_seconds: float = 0.0
-    cause: Cause = "waiting"
-    stack: list[str] = field(default_factory=list)  # outermost frame first
-    starves: int = 0  # how many other calls it keeps from running
-    starved_by: str | None = None  # the span that holds this call's event loop
-
-    @property
-    def is_stuck(self) -> bool:
-        """A call that is only starved by another is not blamed."""
-        return self.age_seconds >= self.threshold_seconds and self.starved_by is None
+@dataclass(frozen=True)
+class _WaitingGroup:
+    group_id: str | None
+    unfinished: int
+    rollouts: int
+    groups_in_step: int
 
 
 def running_calls(store: Store, *, run: str | None = None, after: float | None = None) -> list[OpenCall]:
-    """Every open call, the oldest first. `after` replaces the job's own threshold."""
-    now = time.time()
-    calls = store.fetch("running_calls", OpenCall, run=run, now=now)
-    for call in calls:
-        status = store.runs[call.run].writers.get(call.writer, WriterStatus())
-        call.host, call.pid = status.host, status.pid
-        thresholds = (after, status.stuck_after, DEFAULT_THRESHOLDS[call.kind])
-        call.threshold_seconds = next(seconds for seconds in thresholds if seconds is not None)
-        _diagnose(call, status, now)
-    return calls
+    """Every open call, the oldest first, with those of a worker that has just died. `after` replaces the thresholds."""
+    calls: list[OpenCall] = []
+    for name in store.runs if run is None else [run]:
+        follower = store.runs[name]
+        statuses = dict(follower.writers)
+        found = store.fetch("running_calls", OpenCall, run=name) if any(not s.exited for s in statuses.values()) else []
+        if killed := follower.just_killed():
+            found += store.fetch("lost_calls", OpenCall, run=name, writers=killed)
+        by_writer = defaultdict(list)
+        for call in found:
+            by_writer[call.writer].append(call)
+
+        # A worker that has not used a tool yet goes by the others, and a resumed job by the one before it.
+        slow_seconds: dict[str, float] = {}
+        for status in sorted(statuses.values(), key=lambda status: status.started_at):
+            slow_seconds |= status.heartbeat.slow_seconds
+        for writer in by_writer.keys() & statuses.keys():
+            status = statuses[writer]
+            diagnose(
+                by_writer[writer],
+                status,
+                follower.clock_of(writer),
+                slow_seconds | status.heartbeat.slow_seconds,
+                after,
+            )
+            calls += by_writer[writer]
+    return sorted(calls, key=lambda call: -call.age_seconds)
 
 
 def stuck_calls(store: Store, *, run: str | None = None, after: float | None = None) -> list[OpenCall]:
-    return [call for call in running_calls(store, run=run, after=after) if call.is_stuck]
+    return [call for call in running_calls(store, run=run, after=after) if call.state == "stuck"]
 
 
-def _diagnose(call: OpenCall, status: WriterStatus, now: float) -> None:
-    heartbeat = status.heartbeat or Heartbeat()
-    if call.span_id in heartbeat.stack_of_span:
-        call.stack = heartbeat.stacks[heartbeat.stack_of_span[call.span_id]]
-    if writer_state(status, now) != "alive":
-        call.cause = "process_silent"
-        return
-    for loop in heartbeat.blocked_loops:
-        if call.span_id == loop.culprit:
-            call.cause, call.stack, call.starves = "loop_blocked", loop.stack, len(loop.starved)
-        # A call that was overdue before the loop stopped has a problem of its own.
-        elif call.span_id in loop.starved and call.age_seconds - loop.seconds < call.threshold_seconds:
-            call.cause, call.stack, call.starved_by = "loop_blocked", loop.stack, loop.culprit
+def problems(store: Store, *, run: str | None = None, after: float | None = None) -> list[Problem]:
+    """The stuck calls, as one problem for each cause."""
+    return problems_among(store, running_calls(store, run=run, after=after))
+
+
+def problems_among(store: Store, calls: list[OpenCall]) -> list[Problem]:
+    found = group_by_cause(calls)
+    for problem in found:
+        oldest = problem.calls[0]
+        groups = store.fetch("waiting_groups", _WaitingGroup, run=oldest.run, id=oldest.trajectory_id)
+        if groups and groups[0].group_id is not None:
+            listed = [
+                f"{(g.group_id or '')[:13]} ({g.unfinished} of {g.rollouts} rollouts)" for g in groups[:SHOWN_GROUPS]
+            ]
+            more = ", …" * (len(groups) > SHOWN_GROUPS)
+            problem.waiting_groups = (
+                f"{len(groups)} of the step's {groups[0].groups_in_step} groups: {', '.join(listed)}{more}"
+            )
+    return found
+
+
+def confirm_silence(store: Store) -> None:
+    """For a reader that looks only once. If its own clock is off, only a second look tells silence from that."""
+    for follower in store.runs.values():
+        for writer, status in follower.writers.items():
+            is_recent = follower.clock_of(writer) - status.updated_at < MAX_CLOCK_ERROR
+            if is_recent and follower.state_of(writer) in ("silent", "lost"):
+                time.sleep(STATUS_PATIENCE)
+                store.refresh()
+                return

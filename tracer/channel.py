@@ -17,13 +17,14 @@ import msgspec
 
 from rollscope.tracer.journal import Frame, Kind
 from rollscope.tracer.layout import RunError
-from rollscope.tracer.losses import Losses, logger
-from rollscope.tracer.scribe import Assignment
+from rollscope.tracer.losses import Losses
+from rollscope.tracer.scribe import REPLY, Assignment
+from rollscope.tracer.spy import allow_looks_from
 
 MAX_BACKLOG_BYTES = 128 << 20
 PIPE_BYTES = 1 << 20  # the most that Linux gives an ordinary user by default
 START_TIMEOUT = 120.0  # Python can be this slow to start from a cluster's shared filesystem.
-RESTART_INTERVAL = 5.0
+RESTART_INTERVAL = 2.0
 
 
 class Channel:
@@ -46,8 +47,9 @@ class Channel:
             fcntl.fcntl(self._sink, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
 
         self._reply_lock = threading.Lock()
+        self._asked, self._answered = 0, -1  # Flushes are numbered from 1. A scribe that is ready answers -pid.
         self._start_scribe()
-        if not self._await_replies(START_TIMEOUT):
+        if not self._await_reply(START_TIMEOUT):
             self.abandon()
             raise RunError(f"The process that writes {assignment.run} did not start. Its error is printed above.")
 
@@ -81,25 +83,25 @@ class Channel:
                 return
             self._drain_when_ready(min(remaining, 0.05))
 
-    def revive_scribe(self) -> None:
-        """Start another scribe if someone killed this one."""
+    def revive_scribe(self) -> bool:
+        """Start another scribe if someone killed this one, and return whether it did."""
         if time.monotonic() - self._scribe_started < RESTART_INTERVAL or not self._reply_lock.acquire(blocking=False):
-            return
+            return False
         try:
-            if not self._closed and self._read_replies(0) is None:
-                logger.warning("rollscope: the process that writes %s died. Starting another.", self._assignment.run)
-                ended = self._replies
-                self._start_scribe()
-                os.close(ended)
+            if self._closed or self._read_replies(0) is not None:
+                return False
+            self._losses.add("the process that writes the journal was killed, perhaps with records in hand")
+            ended = self._replies
+            self._start_scribe()
+            os.close(ended)
+            return True
         finally:
             self._reply_lock.release()
 
     def flush(self, timeout: float) -> bool:
         with self._reply_lock:
-            if not self.send(Frame(Kind.FLUSH, 0, b"")):
-                return False
-            self._replies_due += 1
-            return self._await_replies(timeout)
+            self._asked += 1
+            return self.send(Frame(Kind.FLUSH, 0, REPLY.pack(self._asked))) and self._await_reply(timeout)
 
     def close(self, timeout: float) -> None:
         """End the stream, and give the scribe `timeout` seconds to seal the journal."""
@@ -175,24 +177,27 @@ class Channel:
             )
         finally:
             os.close(scribe_end)
-        self._replies, self._replies_due = replies, 1
+        self._replies = replies
 
-    def _await_replies(self, timeout: float) -> bool:
+    def _await_reply(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
-        while self._replies_due > 0 and (remaining := deadline - time.monotonic()) > 0:
+        while self._answered < self._asked and (remaining := deadline - time.monotonic()) > 0:
             if self._backlog:
                 self._drain_when_ready(min(remaining, 0.05))
             if self._read_replies(0 if self._backlog else remaining) is None:
                 return False
-        return self._replies_due <= 0
+        return self._answered >= self._asked
 
     def _read_replies(self, timeout: float) -> int | None:
         """How many replies came within `timeout`, or None if the scribe has exited."""
         if not _wait_for(self._replies, select.POLLIN, timeout):
             return 0
-        count = len(os.read(self._replies, 4096))
-        self._replies_due -= count
-        return count or None
+        replies = [number for (number,) in REPLY.iter_unpack(os.read(self._replies, 512 * REPLY.size))]
+        for number in replies:
+            if number < 0:
+                allow_looks_from(-number)
+            self._answered = max(self._answered, number, 0)
+        return len(replies) or None
 
 
 # numpy and Arrow would otherwise start a thread for each of a training node's cores.

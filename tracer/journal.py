@@ -21,7 +21,7 @@ _HEADER = struct.Struct("<4sII")
 _LABEL = struct.Struct("<BQ")
 
 encode_payload = msgspec.msgpack.Encoder().encode
-_decode_row = msgspec.msgpack.Decoder(AnyRow).decode
+decode_row = msgspec.msgpack.Decoder(AnyRow).decode
 
 
 class Kind(IntEnum):
@@ -137,7 +137,7 @@ class SegmentReader:
         rows: list[Row] = []
         for frame in frames:
             try:
-                row = _decode_row(frame.payload)
+                row = decode_row(frame.payload)
             except (msgspec.DecodeError, UnicodeDecodeError):
                 continue
             if frame.kind == Kind.LOST and isinstance(row, SpanRow):

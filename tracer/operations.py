@@ -5,8 +5,9 @@ An exception that leaves the `with` block is recorded and passes on unchanged. N
 
 import asyncio
 import threading
-from collections.abc import Iterable
-from contextlib import suppress
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -43,12 +44,31 @@ class Operation(Generic[RowT]):
         self.span: trace.Span = trace.INVALID_SPAN
         self.ended = False
         self.error_type = "_OTHER"  # OpenTelemetry's `error.type`, should the operation fail
-        self._notes: dict[str, str] = {}
+        self._notes: dict[str, Any] = {}
         # Where the work runs, for the watchdog.
         self.thread_id = threading.get_ident()
         self.task: asyncio.Task[Any] | None = None
         with suppress(RuntimeError):
             self.task = asyncio.current_task()
+        # What to show while it is slow.
+        self.server: str | None = None
+        self.progress: str | None = None
+        self.remote_stack: list[str] = []  # where it goes on in another process
+        self.queued_since: float | None = None
+        self._queued_before = 0.0
+
+    @contextmanager
+    def queued(self) -> Iterator[None]:
+        """Mark a wait for a rate limit or a semaphore. That time counts towards no deadline, and is not being stuck."""
+        self.queued_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._queued_before, self.queued_since = self.queued_seconds(), None
+
+    def queued_seconds(self) -> float:
+        since = self.queued_since
+        return self._queued_before + (0.0 if since is None else time.monotonic() - since)
 
     def start(self, name: str, attributes: dict[str, Any], parent: trace.Span | None = None) -> None:
         # The span never becomes the current one, or it would adopt the spans of the user's own tracing.
@@ -61,10 +81,12 @@ class Operation(Generic[RowT]):
     def note(self, **metadata: object) -> None:
         """Add keys to the `metadata` column. Values are copied now, so later changes to them are not seen."""
         with self.recorder.losses.guard("metadata"):
-            for key, value in metadata.items():
-                self._notes[raw.encode(storable(key))] = raw.encode(value, self.recorder.losses)
-            if self._notes:
-                self.row.metadata = "{" + ",".join(f"{key}:{value}" for key, value in self._notes.items()) + "}"
+            self._notes |= raw.snapshot(metadata, self.recorder.losses)
+
+    def encode_notes(self) -> None:
+        """Bring the `metadata` column up to date, for the journal."""
+        if self._notes:
+            self.row.metadata = raw.dump(self._notes)
 
     def fail(self, cause: BaseException | str, status: Status | None = None) -> None:
         """Mark the operation as failed. The first cause stands, since later ones tend to be its consequences."""

@@ -34,11 +34,20 @@ _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.Bui
 
 
 def encode(value: object, losses: Losses | None = None) -> str:
+    return dump(snapshot(value, losses))
+
+
+def snapshot(value: object, losses: Losses | None = None) -> Any:
+    """A copy of `value` that JSON can hold."""
     walk = _Walk()
-    text = msgspec.json.encode(walk.visit(value)).decode()
+    copy = walk.visit(value)
     if walk.omitted and losses is not None:
         losses.add(f"metadata beyond {MAX_DEPTH} levels or {MAX_VALUES:,} values was left out")
-    return text
+    return copy
+
+
+def dump(copy: Any) -> str:
+    return msgspec.json.encode(copy).decode()
 
 
 def decode(text: str) -> Any:
@@ -122,12 +131,16 @@ class _Walk:
 
     def _mapping(self, mapping: Mapping[Any, Any]) -> dict[str, Any]:
         self._budget -= len(mapping)
-        pairs = [(self.visit(key), self.visit(item)) for key, item in list(mapping.items())]
-        if all(type(key) is str for key, _ in pairs):
-            plain = dict(pairs)
-            if len(plain) == len(pairs) and TAGS.isdisjoint(plain):
-                return plain
-        return {"$dict": pairs}
+        pairs = list(mapping.items())
+        keys = [key for key, _ in pairs]
+        values = [item if item is None else self.visit(item) for _, item in pairs]
+        # Nearly always the keys are plain, which one look at all of them together can show.
+        if set(map(type, keys)) <= {str} and TAGS.isdisjoint(keys) and self._text(joined := "\0".join(keys)) is joined:
+            return dict(zip(keys, values, strict=True))
+        keys = [self.visit(key) for key in keys]
+        if set(map(type, keys)) == {str} and TAGS.isdisjoint(keys) and len(set(keys)) == len(keys):
+            return dict(zip(keys, values, strict=True))
+        return {"$dict": list(zip(keys, values, strict=True))}
 
     def _other(self, value: Any) -> Any:
         if isinstance(value, enum.Enum):

@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
+
 from rollscope.tracer import raw, secrets
 from rollscope.tracer.channel import Channel
 from rollscope.tracer.journal import Frame, Kind, encode_payload
@@ -22,6 +24,7 @@ from rollscope.tracer.scribe import Assignment
 from rollscope.tracer.segments import SEGMENT_BYTES
 from rollscope.tracer.spans import JournalProcessor, create_tracer
 from rollscope.tracer.text import storable
+from rollscope.tracer.thresholds import History, by_name
 from rollscope.tracer.trajectory import Trajectory
 from rollscope.tracer.vocabulary import Vocabulary
 from rollscope.tracer.watchdog import Watchdog
@@ -41,7 +44,10 @@ class Recorder:
         tokenizer: A `transformers` or `tokenizers` tokenizer. The run keeps a copy, to show ids as text.
         config: The job's settings. The run keeps a copy with the credentials masked.
         model: The model's name, for the spans.
-        stuck_after: Seconds after which readers call one of this recorder's calls stuck.
+        stuck_after: Seconds after which a call is stuck, in place of the adaptive threshold. A mapping sets it by tool
+            name, or for "tool", "generate", "reward" or "default".
+        trainer: The `writer` of the recorder whose exit is the end of this job.
+        seals: False for a directory from which the journal is shipped to the run.
         segment_bytes: The size at which a journal segment is sealed.
     """
 
@@ -52,7 +58,9 @@ class Recorder:
         tokenizer: Any = None,
         config: Mapping[str, Any] | None = None,
         model: str | None = None,
-        stuck_after: float | None = None,
+        stuck_after: float | Mapping[str, float] | None = None,
+        trainer: str | None = None,
+        seals: bool = True,
         segment_bytes: int = SEGMENT_BYTES,
     ) -> None:
         run = RunDirectory.create(Path(directory))
@@ -63,7 +71,9 @@ class Recorder:
         self._tokenizer: str | None = None
 
         secrets.register_environment()
-        status = WriterStatus(host=socket.gethostname(), pid=os.getpid(), stuck_after=stuck_after)
+        status = WriterStatus(
+            trainer=trainer, host=socket.gethostname(), pid=os.getpid(), stuck_after=by_name(stuck_after)
+        )
         status.started_at = status.heard_at = time.time()
         try:
             if self.vocabulary is not None:
@@ -73,8 +83,10 @@ class Recorder:
         except OSError as error:
             raise RunError(f"Cannot write to {run.path}: {error.strerror}.") from None
 
-        self._channel = Channel(Assignment(str(run.path), uuid.uuid4().hex[:12], status, segment_bytes), self.losses)
-        processor = JournalProcessor(self._channel)
+        self.writer = uuid.uuid4().hex[:12]
+        self._channel = Channel(Assignment(str(run.path), self.writer, status, segment_bytes, seals), self.losses)
+        self._history = History()
+        processor = self._processor = JournalProcessor(self._channel, self._history)
         self.tracer = create_tracer(processor)
         self._watchdog = Watchdog(processor.open)
         self._inspection = Heartbeat()
@@ -141,13 +153,20 @@ class Recorder:
                 self._inspection = self._watchdog.inspect()
             self._send_heartbeat()
             try:
-                self._channel.revive_scribe()
+                if self._channel.revive_scribe():
+                    self._send_heartbeat(open_spans=list(self._processor.open.copy()))
             except OSError as error:
                 logger.warning("rollscope: could not start a process to write %s: %s", self.directory, error)
 
-    def _send_heartbeat(self) -> None:
-        self._inspection.losses = self.losses.counts.copy()
-        self._channel.send(Frame(Kind.HEARTBEAT, 0, encode_payload(self._inspection)))
+    def _send_heartbeat(self, open_spans: list[int] | None = None) -> None:
+        heartbeat = msgspec.structs.replace(
+            self._inspection,
+            losses=self.losses.counts.copy(),
+            slow_seconds=self._history.slow_seconds(),
+            open_spans=open_spans,
+            is_last=self.closed,
+        )
+        self._channel.send(Frame(Kind.HEARTBEAT, 0, encode_payload(heartbeat)))
 
 
 @atexit.register

@@ -1,13 +1,14 @@
 """The scribe: a small process that does all disk work for one recorder, so that training does none.
 
 It reads frames from stdin and appends them to the journal, seals full segments and publishes the writer's status.
-It answers on stdout with one byte when it is ready, and one for each FLUSH. The end of its input means that the
+It answers on stdout when it is ready, and for each FLUSH. The end of its input means that the
 recording process is gone, however it went: it then seals what is left and exits.
 """
 
 import os
 import select
 import signal
+import struct
 import sys
 import time
 from contextlib import suppress
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import msgspec
 
+from rollscope.tracer.alarm import Alarm
 from rollscope.tracer.journal import Frame, FrameReader, Kind
 from rollscope.tracer.layout import RunDirectory
 from rollscope.tracer.losses import Losses
@@ -25,6 +27,7 @@ STATUS_INTERVAL = 0.5
 # Waking once for many frames is cheaper, for both processes, than waking for each.
 BATCHING_PAUSE = 0.002
 READ_SIZE = 1 << 20
+REPLY = struct.Struct("<q")
 
 
 class Assignment(msgspec.Struct):
@@ -34,6 +37,7 @@ class Assignment(msgspec.Struct):
     writer: str
     status: WriterStatus
     segment_bytes: int
+    seals: bool
 
 
 class Scribe:
@@ -44,12 +48,13 @@ class Scribe:
             self._status = msgspec.json.decode(self._run.writer_status(self._writer).read_bytes(), type=WriterStatus)
         self._status.scribe_pid = os.getpid()
         self._losses = Losses(self._status.scribe_losses)
-        self._journal = SegmentWriter(self._run, self._writer, assignment.segment_bytes, self._losses)
+        self._journal = SegmentWriter(self._run, self._writer, assignment.segment_bytes, assignment.seals, self._losses)
+        self._alarm = Alarm(self._status, self._journal.open_frames, self._run.path)
 
     def serve(self, source: int, replies: int) -> None:
-        reader = FrameReader()
+        reader, next_status = FrameReader(), 0.0
         self._publish_status()
-        self._reply(replies)
+        self._reply(replies, REPLY.pack(-os.getpid()))
         while True:
             if select.select([source], [], [], STATUS_INTERVAL)[0]:
                 data = os.read(source, READ_SIZE)
@@ -63,7 +68,10 @@ class Scribe:
             if reader.damaged:
                 self._losses.add("records were cut off on their way to the journal", reader.damaged)
                 reader.damaged = 0
-            if time.time() - self._status.updated_at >= STATUS_INTERVAL * 0.9:
+            if time.monotonic() >= next_status:
+                next_status = time.monotonic() + STATUS_INTERVAL * 0.9
+                with self._losses.guard("which calls are stuck"):
+                    self._alarm.check()
                 self._publish_status()
 
         if reader.has_partial_frame:
@@ -78,10 +86,12 @@ class Scribe:
         for frame in frames:
             if frame.kind == Kind.HEARTBEAT:
                 self._status.heartbeat = msgspec.msgpack.decode(frame.payload, type=Heartbeat)
-                self._status.heard_at = time.time()
+                self._status.heard_at, self._status.frozen = time.time(), None
+                if self._status.heartbeat.open_spans is not None:
+                    self._journal.close_inherited(still_open=self._status.heartbeat.open_spans)
             elif frame.kind == Kind.FLUSH:
                 self._publish_status()
-                self._reply(replies)
+                self._reply(replies, frame.payload)
 
     def _publish_status(self) -> None:
         self._status.updated_at, self._status.scribe_losses = time.time(), self._losses.counts
@@ -96,9 +106,9 @@ class Scribe:
         return True
 
     @staticmethod
-    def _reply(replies: int) -> None:
+    def _reply(replies: int, answer: bytes) -> None:
         with suppress(BrokenPipeError):
-            os.write(replies, b".")
+            os.write(replies, answer)
 
 
 def main() -> None:

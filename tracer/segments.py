@@ -1,6 +1,7 @@
 """Appends one writer's frames to its journal, segment by segment, and has the finished segments sealed."""
 
 import os
+import shutil
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,24 +14,30 @@ from rollscope.tracer.losses import Losses, logger
 # Larger segments mean fewer files, and more for a reader to parse when it first opens a live run.
 SEGMENT_BYTES = 16 << 20
 SEGMENT_SECONDS = 3600
+# A living scribe writes its status twice a second. This leaves room for clocks that are off, and for a stalled disk.
+ORPHAN_SECONDS = 6 * 3600
 
 
 class SegmentWriter:
     """Each segment begins with the spans that are open, so only a writer's newest segment says what still runs."""
 
-    def __init__(self, run: RunDirectory, writer: str, segment_bytes: int, losses: Losses) -> None:
+    def __init__(self, run: RunDirectory, writer: str, segment_bytes: int, seals: bool, losses: Losses) -> None:
         self._run, self._writer, self._segment_bytes, self._losses = run, writer, segment_bytes, losses
+        self._seals = seals
         self._sealer = ThreadPoolExecutor(max_workers=1)
         self._file: int | None = None
         self._size = 0
         self._started = 0.0
-        self._open: dict[int, Frame] = {}
+        self.open_frames: dict[int, Frame] = {}
         known = self._own(run.journal_segments() + run.sealed_segments())
         self._segment = max(known, default=SegmentId(writer, 0))
         if run.journal(self._segment).exists():  # This scribe replaces one that was killed.
             reader = SegmentReader()
             reader.feed(run.journal(self._segment).read_bytes())
-            self._open = reader.open_frames
+            self.open_frames = reader.open_frames
+        self._inherited = set(self.open_frames)
+        if seals:
+            self._sealer.submit(_seal_orphans, run)
 
     def append(self, frames: list[Frame]) -> None:
         frames = [tracked for frame in frames if (tracked := self._track(frame))]
@@ -45,6 +52,12 @@ class SegmentWriter:
                 self._losses.add(f"records could not be written ({error.strerror})", lost, str(self._run.path))
             self._close_file()
 
+    def close_inherited(self, still_open: list[int]) -> None:
+        """Of the spans that a killed scribe left open, some ended while it held their ends."""
+        if gone := (self._inherited & self.open_frames.keys()).difference(still_open):
+            self._losses.add("the ends of spans were lost with a killed scribe", len(gone))
+            self.append([Frame(Kind.LOST, key, b"") for key in gone])
+
     def close(self) -> None:
         if self._file is None and self._segment.number:
             self.append([])  # A write failed, so the newest segment may show spans as open that have ended.
@@ -54,9 +67,9 @@ class SegmentWriter:
 
     def _track(self, frame: Frame) -> Frame | None:
         if frame.kind == Kind.OPEN:
-            self._open[frame.key] = frame
+            self.open_frames[frame.key] = frame
             return frame
-        start = self._open.pop(frame.key, None)
+        start = self.open_frames.pop(frame.key, None)
         if frame.kind == Kind.LOST:
             return start and start._replace(kind=Kind.LOST)
         return frame
@@ -68,7 +81,7 @@ class SegmentWriter:
     def _start_segment(self, ended: list[Frame]) -> None:
         self._close_file()
         previous, segment = self._segment, self._segment._replace(number=self._segment.number + 1)
-        carried, new = _packed(self._open.values()), _packed(ended)
+        carried, new = _packed(self.open_frames.values()), _packed(ended)
         self._run.publish(self._run.journal(segment), carried + new)
         self._segment, self._size, self._started = segment, len(new), time.monotonic()
         self._sealer.submit(self._seal_up_to, previous, ends_journal=False)
@@ -95,17 +108,37 @@ class SegmentWriter:
             self._file = None
 
     def _seal_up_to(self, newest: SegmentId, *, ends_journal: bool) -> None:
-        try:
-            for segment in self._own(self._run.journal_segments()):
-                if segment <= newest:
-                    from rollscope.tracer.sealing import seal  # pyarrow would slow the scribe's start.
-
-                    seal(self._run, segment, is_last=ends_journal and segment == newest)
-        except Exception as error:
-            logger.warning("rollscope: could not seal a journal in %s, which stays readable: %s", self._run.path, error)
+        if self._seals and newest.number:
+            seal_up_to(self._run, newest, ends_journal=ends_journal)
 
     def _own(self, segments: list[SegmentId]) -> list[SegmentId]:
         return [segment for segment in segments if segment.writer == self._writer]
+
+
+def seal_up_to(run: RunDirectory, newest: SegmentId, *, ends_journal: bool) -> None:
+    """Seal a writer's segments in order. One that fails stays a journal, and is tried again with the next."""
+    try:
+        for segment in run.journal_segments():
+            if segment.writer == newest.writer and segment <= newest:
+                from rollscope.tracer.sealing import seal  # pyarrow would slow the scribe's start.
+
+                seal(run, segment, is_last=ends_journal and segment == newest)
+    except Exception as error:
+        logger.warning("rollscope: could not seal a journal in %s, which stays readable: %s", run.path, error)
+
+
+def _seal_orphans(run: RunDirectory) -> None:
+    """Finish for the scribes of earlier jobs that died with their node."""
+    cutoff = time.time() - ORPHAN_SECONDS
+    for writer, number in dict(run.journal_segments()).items():
+        with suppress(OSError):
+            if run.writer_status(writer).stat().st_mtime < cutoff:
+                is_newest = all(other.number <= number for other in run.sealed_segments() if other.writer == writer)
+                seal_up_to(run, SegmentId(writer, number), ends_journal=is_newest)
+    with suppress(OSError):
+        for leftover in run.scratch().parent.iterdir():
+            if leftover.stat().st_mtime < cutoff:
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
 
 
 def _packed(frames: Iterable[Frame]) -> bytes:

@@ -14,6 +14,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from rollscope.tracer import raw
 from rollscope.tracer.channel import Channel
 from rollscope.tracer.journal import Frame, Kind, encode_payload
+from rollscope.tracer.thresholds import History
 
 if TYPE_CHECKING:
     from rollscope.tracer.operations import Operation
@@ -25,8 +26,8 @@ OPERATION = "rollscope.operation"
 class JournalProcessor(SpanProcessor):
     """A hung call never ends, so a processor that waits for ends would miss the one span that matters."""
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, history: History) -> None:
+        self._channel, self._history = channel, history
         self.open: dict[int, Operation[Any]] = {}
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
@@ -36,28 +37,32 @@ class JournalProcessor(SpanProcessor):
         row.span_id = trace.format_span_id(context.span_id)
         row.parent_span_id = trace.format_span_id(span.parent.span_id) if span.parent else None
         row.name, row.started_at = span.name, (span.start_time or 0) // 1000
-        row.attributes = raw.encode(dict(span.attributes or {}))
-        self._channel.send(Frame(Kind.OPEN, context.span_id, encode_payload(row)))
+        self._channel.send(Frame(Kind.OPEN, context.span_id, _encode(operation, span)))
         self.open[context.span_id] = operation
 
     def on_end(self, span: ReadableSpan) -> None:
         key = span.context.span_id
         frame = Frame(Kind.LOST, key, b"")  # Unless its row can be encoded, it must at least not stay open.
         try:
-            row = self.open[key].row
+            operation = self.open[key]
+            row = operation.row
             row.ended_at = (span.end_time or 0) // 1000
-            row.attributes = raw.encode(dict(span.attributes or {}))
             if events := span.events:
                 row.events = raw.encode(
-                    [
-                        {"name": event.name, "time_ns": event.timestamp, "attributes": event.attributes}
-                        for event in events
-                    ]
+                    [{"name": e.name, "time_ns": e.timestamp, "attributes": e.attributes} for e in events]
                 )
-            frame = Frame(Kind.FINAL, key, encode_payload(row))
+            frame = Frame(Kind.FINAL, key, _encode(operation, span))
+            self._history.add(row, operation.queued_seconds())
         finally:
             self._channel.send(frame)
             del self.open[key]
+
+
+def _encode(operation: "Operation[Any]", span: ReadableSpan) -> bytes:
+    attributes: Any = span.attributes
+    operation.row.attributes = raw.encode(attributes.copy())
+    operation.encode_notes()
+    return encode_payload(operation.row)
 
 
 class _PrivateIds(IdGenerator):

@@ -2,37 +2,77 @@
 
 import asyncio
 import gc
+import re
 import sys
 import traceback
 from collections.abc import Iterable
+from concurrent.futures import Future
 from types import FrameType
 from typing import Any
 
 from rollscope.tracer.text import storable
 
 MAX_FRAMES = 100
+# Our wrappers around verl's methods, which would be half of every stack.
+_IS_PLUMBING = re.compile(r"integrations.verl.(patching|tool_hooks|loop_hooks)\.py:").search
 
 
 def thread_stack(thread_id: int) -> list[str]:
-    innermost = sys._current_frames().get(thread_id)
-    frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
-    return _format(reversed(frames))
+    return _format(_frames_below(sys._current_frames().get(thread_id)))
 
 
 def await_chain(task: "asyncio.Task[Any]") -> list[str]:
-    """Follow what `task` awaits down to the line. `Task.get_stack` gives only the outermost frame."""
+    """Follow what `task` awaits down to the line, into other tasks and executor threads.
+
+    `Task.get_stack` gives only the outermost frame.
+    """
     frames: list[FrameType] = []
     visited = []
     current: asyncio.Task[Any] | None = task
     while current is not None and len(frames) < MAX_FRAMES:
         visited.append(current)
-        own = _coroutine_frames(current.get_coro())
+        own = coroutine_frames(current.get_coro())
         frames += own
         current = next((child for child in _awaited_tasks(current, own) if child not in visited), None)
-    return _format(frames)
+    return _format(frames + _executor_frames(getattr(visited[-1], "_fut_waiter", None)))
 
 
-def _coroutine_frames(awaitable: Any) -> list[FrameType]:
+def leads_to(task: "asyncio.Task[Any]", target: "asyncio.Task[Any]") -> bool:
+    """Whether `task` is `target`, or waits for it."""
+    pending, seen = [task], {task}
+    while pending:
+        if (current := pending.pop()) is target:
+            return True
+        children = set(_awaited_tasks(current, coroutine_frames(current.get_coro()))) - seen
+        seen |= children
+        pending += children
+    return False
+
+
+def _frames_below(innermost: FrameType | None) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
+
+
+def _executor_frames(waiter: object) -> list[FrameType]:
+    """The frames of the thread that works for `run_in_executor` or `to_thread`, if that is what is awaited."""
+    # Only a callback's closure links asyncio's future to the executor's.
+    callbacks = getattr(waiter, "_callbacks", None) or ()
+    cells = (cell for callback, _ in callbacks for cell in getattr(callback, "__closure__", None) or ())
+    work = next((held for cell in cells for held in gc.get_referents(cell) if isinstance(held, Future)), None)
+    if work is None:
+        return []
+    for innermost in sys._current_frames().values():
+        frames = _frames_below(innermost)
+        for index, frame in enumerate(frames):
+            if (
+                frame.f_code.co_qualname == "_WorkItem.run"
+                and getattr(frame.f_locals.get("self"), "future", None) is work
+            ):
+                return frames[index + 1 :]
+    return []
+
+
+def coroutine_frames(awaitable: Any) -> list[FrameType]:
     frames = []
     while awaitable is not None:
         if type(awaitable).__name__ in ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper"):
@@ -66,5 +106,8 @@ def _start_order(task: "asyncio.Task[Any]") -> int:
 
 
 def _format(frames: Iterable[FrameType]) -> list[str]:
-    lines = [f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_qualname}" for frame in frames]
-    return [storable(line) for line in lines[-MAX_FRAMES:]]
+    return tidy(f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_qualname}" for frame in frames)
+
+
+def tidy(lines: Iterable[str]) -> list[str]:
+    return [storable(line) for line in lines if not _IS_PLUMBING(line)][-MAX_FRAMES:]

@@ -1,8 +1,12 @@
-"""Text as it may be stored: valid UTF-8, with no credential in it."""
+"""Text as it may be stored and printed: valid UTF-8, with no credential in it."""
 
+import re
 import traceback
 
 from rollscope.tracer.secrets import mask
+
+# Control characters other than newline and tab, and the marks that reorder text.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def is_unicode(text: str) -> bool:
@@ -30,3 +34,12 @@ def describe_error(error: BaseException) -> str:
 
 def format_traceback(error: BaseException) -> str:
     return storable("".join(traceback.format_exception(error)))
+
+
+def printable(text: str) -> str:
+    """Recorded text must not drive a terminal. The escapes are JSON's, so JSON stays valid."""
+    return _UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")

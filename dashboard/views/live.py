@@ -4,10 +4,10 @@ import streamlit as st
 
 from rollscope.dashboard import charts, text
 from rollscope.dashboard.data import REFRESH_SECONDS, choose_run, current_store, explain_unreadable
-from rollscope.queries import OpenCall, overview
-from rollscope.queries.stuck import CAUSES, running_calls
+from rollscope.queries import OpenCall, Problem, overview
+from rollscope.queries.stuck import problems_among, running_calls
 
-SHOWN_STUCK_CALLS = 3
+SHOWN_PROBLEMS = 5
 SHOWN_RUNNING_CALLS = 200
 
 
@@ -22,19 +22,17 @@ def show() -> None:
 def _health(run: str) -> None:
     store = current_store()
     calls, totals = running_calls(store, run=run), overview.totals(store, run)
-    stuck = [call for call in calls if call.is_stuck]
 
     with st.container():
-        if stuck:
-            st.error(f"**{len(stuck)} stuck call{'s' * (len(stuck) > 1)}**", icon=":material/hourglass_bottom:")
+        if found := problems_among(store, calls):
+            for problem in found[:SHOWN_PROBLEMS]:
+                _problem(problem)
         elif totals.live_writers:
             st.success("Recording. No call is stuck.", icon=":material/check_circle:")
         elif totals.rollouts:
             st.info("Nothing is recording to this run now.", icon=":material/stop_circle:")
         else:
             st.info("Waiting for the first rollout. This page updates by itself.", icon=":material/schedule:")
-        for call in stuck[:SHOWN_STUCK_CALLS]:
-            _stuck_call(call)
         if losses := overview.losses(store, run):
             st.warning("The recorder lost something, so this run is incomplete.", icon=":material/warning:")
             st.text("\n".join(f"{loss.count:,} x {loss.reason}" for loss in losses))
@@ -59,17 +57,15 @@ def _health(run: str) -> None:
             _running_calls(calls)
 
 
-def _stuck_call(call: OpenCall) -> None:
-    with st.container(border=True, key=f"stuck-{call.span_id}", gap="xsmall"):
-        st.text(f"{call.kind} {call.name} has been open for {text.duration(call.age_seconds)}")
-        held_up = f" It holds up {call.starves} other calls." if call.starves else ""
-        link = f"[Replay this rollout]({text.replay_url(call.trajectory_id, call.turn)})"
-        st.markdown(f"{CAUSES[call.cause]}{held_up} {link}")
-        if call.arguments:
-            text.verbatim(call.arguments)
-        with st.expander("Where it waits"):
-            st.text(f"{text.step_name(call.step)}, process {call.pid} on {call.host}")
-            text.verbatim("\n".join(call.stack) or "No stack was sampled.")
+def _problem(problem: Problem) -> None:
+    call = problem.calls[0]
+    with st.container(border=True, key=f"stuck-{call.run}-{call.span_id}", gap="xsmall"):
+        link = f"[Replay the oldest]({text.replay_url(call.trajectory_id, call.turn)})"
+        st.markdown(f"**{problem.explanation}** {link}")
+        st.text("\n".join([problem.headline, *problem.details]))
+        if call.stack:
+            with st.expander("The whole stack"):
+                text.verbatim("\n".join(call.stack))
 
 
 def _running_calls(calls: list[OpenCall]) -> None:
@@ -78,7 +74,7 @@ def _running_calls(calls: list[OpenCall]) -> None:
         {
             "Rollout": text.replay_url(call.trajectory_id, call.turn),
             "Age (s)": round(call.age_seconds, 1),
-            "State": "stuck" if call.is_stuck else "starved" if call.starved_by else "running",
+            "State": call.state,
             "Kind": call.kind,
             "Name": call.name,
             "Arguments": call.arguments or "",

@@ -2,8 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 import mcp_types
 from fastmcp import Client
@@ -12,25 +11,9 @@ from rollscope.integrations.mcp.faults import Exchange, Fault, current_exchange,
 from rollscope.integrations.mcp.report import Report, current_report
 from rollscope.integrations.mcp.servers import Server
 from rollscope.integrations.mcp.transports import create_transport
+from rollscope.integrations.tasks import spawn
 
 CLOSE_TIMEOUT = 10.0
-ResultT = TypeVar("ResultT")
-
-_tasks: set[asyncio.Task[Any]] = set()  # asyncio keeps only weak references to its tasks.
-
-
-def spawn(work: Coroutine[Any, Any, ResultT], context: contextvars.Context | None = None) -> asyncio.Task[ResultT]:
-    """A task that may be abandoned: whatever it raises afterwards is of no interest."""
-    task = asyncio.get_running_loop().create_task(work, context=context)
-    _tasks.add(task)
-    task.add_done_callback(_forget)
-    return task
-
-
-def _forget(task: asyncio.Task[Any]) -> None:
-    _tasks.discard(task)
-    if not task.cancelled():
-        task.exception()
 
 
 class Connection:

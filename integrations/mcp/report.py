@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -13,6 +13,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from rollscope.integrations.mcp.faults import Fault
 from rollscope.integrations.mcp.servers import Server
 from rollscope.tracer import ToolCall, raw
+from rollscope.tracer.text import storable
 
 Phase = Literal["queue", "connect", "call", "backoff"]
 MAX_MESSAGES = 10_000  # of progress and logs, for one call
@@ -28,6 +29,7 @@ class Report:
         self._messages = 0
         self._attributes: dict[str, Any] = {"mcp.method.name": "tools/call", "rollscope.mcp.server": server.name}
         self.last_phase: Phase = "queue"
+        call.server = f"{server.name} at {server.address}"
 
     def trace_context(self) -> dict[str, str]:
         """For the request's `_meta`, so that the server's own spans can join ours."""
@@ -39,7 +41,8 @@ class Report:
     def phase(self, phase: Phase) -> Iterator[None]:
         self.last_phase, started = phase, time.monotonic()
         try:
-            yield
+            with self._call.queued() if phase == "queue" else nullcontext():
+                yield
         finally:
             self._seconds[phase] = self._seconds.get(phase, 0.0) + time.monotonic() - started
 
@@ -49,6 +52,7 @@ class Report:
     def attempted(self, fault: Fault | None) -> None:
         self._attempts += 1
         if fault is not None:
+            self._call.progress = f"attempt {self._attempts} failed: {fault.summary}"
             self._event(
                 "attempt_failed",
                 {
@@ -61,6 +65,8 @@ class Report:
             )
 
     async def progress(self, progress: float, total: float | None, message: str | None) -> None:
+        amount = f"{progress:g}" if total is None else f"{progress:g} of {total:g}"
+        self._call.progress = storable(f"{amount}: {message}" if message else amount)[:500]
         self._message("progress", {"progress": progress, "total": total, "message": message})
 
     def log(self, message: Any, is_certain: bool) -> None:

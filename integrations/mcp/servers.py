@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -43,7 +44,7 @@ class Server:
     env: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     cwd: str | None = field(default=None, repr=False)
 
-    @property
+    @cached_property
     def address(self) -> str:
         """Where the server is, safe to show."""
         if self.transport == "stdio":

@@ -22,8 +22,7 @@ def install() -> None:
     wrap_family(ToolParser, extract_tool_calls=loop_hooks.extract_tool_calls)
     wrap_family(ToolAgentLoop, _call_tool=tool_hooks.call_tool)
     wrap_family(FunctionTool, call=tool_hooks.call_function)
-    lifecycle = tool_hooks.create_or_release
-    wrap_family(BaseTool, create=lifecycle, execute=tool_hooks.execute, release=lifecycle)
+    wrap_family(BaseTool, create=tool_hooks.create, execute=tool_hooks.execute, release=tool_hooks.release)
     # These two read meaning into verl's own decisions, which need not hold for an override.
     wrap_method(ToolAgentLoop, "_handle_generating_state", loop_hooks.handle_generating)
     wrap_method(ToolAgentLoop, "_handle_processing_tools_state", loop_hooks.handle_processing_tools)

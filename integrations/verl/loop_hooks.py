@@ -7,8 +7,7 @@ from verl.experimental.agent_loop.tool_agent_loop import AgentState
 
 from rollscope.integrations.verl.ledger import call_delimiters
 from rollscope.integrations.verl.patching import Wrapper
-from rollscope.integrations.verl.rollout import Rollout, current_rollout, open_recorder, recording, trace_client
-from rollscope.tracer import Recorder
+from rollscope.integrations.verl.rollout import JobRecorder, Rollout, current_rollout, trace_client
 
 
 async def extract_tool_calls(original: Wrapper, parser: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -77,11 +76,9 @@ async def run(original: Wrapper, loop: Any, /, *args: Any, **kwargs: Any) -> Any
         return await original(loop, *args, **kwargs)
 
     trace_client(loop.server_manager)
-    with recording(
-        _recorder_of(loop),
+    with _recorder_of(loop).rollout(
         type(loop).__name__,
         kwargs,
-        loop.rollout_config.response_length,
         step=kwargs.get("global_steps"),
         group_id=kwargs.get("uid"),
         sample_index=kwargs.get("index"),
@@ -124,13 +121,13 @@ def _asks_to_be_recorded(loop: Any) -> bool:
 
 
 # verl builds a loop for each rollout, so the recorder has to live elsewhere. The config is the worker's own object.
-_recorders: dict[int, tuple[object, Recorder]] = {}
+_recorders: dict[int, tuple[object, JobRecorder]] = {}
 
 
-def _recorder_of(loop: Any) -> Recorder:
+def _recorder_of(loop: Any) -> JobRecorder:
     key = id(loop.config)
-    if key not in _recorders or _recorders[key][1].closed:
-        _recorders[key] = loop.config, open_recorder(loop.config, loop.tokenizer)
+    if key not in _recorders or _recorders[key][1].recorder.closed:
+        _recorders[key] = loop.config, JobRecorder(loop.config, loop.tokenizer)
     return _recorders[key][1]
 
 

@@ -1,13 +1,17 @@
 """The one override: a manager whose workers record."""
 
 import asyncio
+import copy
 from typing import Any
 
 import ray
+from omegaconf import OmegaConf
 from verl.experimental.agent_loop import AgentLoopManager
 from verl.utils.ray_utils import auto_await
 
-from rollscope.integrations.verl.options import create_run, pin_directory
+from rollscope.integrations.verl.options import TRAINER_KEY, pin_directory
+from rollscope.integrations.verl.rollout import JobRecorder
+from rollscope.integrations.verl.shipping import start_shipping
 from rollscope.integrations.verl.worker import TracedAgentLoopWorker, numbered_rollouts
 
 
@@ -20,8 +24,11 @@ class TracedAgentLoopManager(AgentLoopManager):
     worker_class: type = TracedAgentLoopWorker
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
-        create_run(config)
+        config = copy.deepcopy(config)
         pin_directory(config)
+        # It records no rollouts. Its status tells workers whether they see the run, and readers when the job ends.
+        self.recorder = JobRecorder(config).recorder
+        OmegaConf.update(config, TRAINER_KEY, self.recorder.writer, force_add=True)
         super().__init__(config, *args, **kwargs)
         self.agent_loop_workers_class = ray.remote(self.worker_class)
 
@@ -38,8 +45,10 @@ class TracedAgentLoopManager(AgentLoopManager):
         else:
             for_trainer = type(cls.__name__, (cls, _LegacyManager), {})
         manager = await super(TracedAgentLoopManager, for_trainer).create(config, *args, **kwargs)
-        # A node that cannot write the run should stop the job now, not at its first rollout.
-        await asyncio.gather(*(worker.__ray_ready__.remote() for worker in manager.agent_loop_workers))
+        # Waiting for the workers also makes one that cannot start stop the job now, not at its first rollout.
+        spools = await asyncio.gather(*(worker.rollscope_spool.remote() for worker in manager.agent_loop_workers))
+        if any(spools):
+            await start_shipping(set(filter(None, spools)), manager.recorder.directory, manager.recorder.writer)
         return manager
 
 

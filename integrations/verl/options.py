@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -11,15 +12,22 @@ from omegaconf import DictConfig, OmegaConf
 
 from rollscope.integrations.errors import ConfigError, suggest
 from rollscope.tracer.layout import RunDirectory, RunError
+from rollscope.tracer.thresholds import by_name
 
 MANAGER_KEY = "actor_rollout_ref.rollout.agent.agent_loop_manager_class"
 MANAGER = "rollscope.integrations.verl.TracedAgentLoopManager"
 
 
+# Set by the manager in its workers' config: the writer id of the trainer's own recorder.
+TRAINER_KEY = "rollscope_trainer"
+
+
 @dataclass(frozen=True)
 class Options:
     dir: Path
-    stuck_after: float | None
+    spool_dir: Path | None
+    stuck_after: dict[str, float]
+    tool_timeout: dict[str, float]
 
     @classmethod
     def from_config(cls, config: DictConfig) -> Self:
@@ -36,13 +44,27 @@ class Options:
         if unknown:
             raise ConfigError("\n".join(unknown))
 
-        directory = given.get("dir")
-        if type(directory) not in (str, int, type(None)) and not isinstance(directory, Path):
-            raise ConfigError(f"+rollscope.dir={directory} is not a path. Put it in quotes: \"+rollscope.dir='PATH'\".")
-        stuck_after = given.get("stuck_after")
-        if stuck_after is not None and not (type(stuck_after) in (int, float) and 0 < stuck_after < float("inf")):
-            raise ConfigError(f"+rollscope.stuck_after={stuck_after} must be a number of seconds above 0, such as 60.")
-        return cls(default_directory() if directory in (None, "") else _absolute(str(directory)), stuck_after)
+        directory, spool = (_path(given, key) for key in ("dir", "spool_dir"))
+        return cls(
+            directory or default_directory(), spool, _seconds(given, "stuck_after"), _seconds(given, "tool_timeout")
+        )
+
+
+def _path(given: dict[str, Any], key: str) -> Path | None:
+    value = given.get(key)
+    if type(value) not in (str, int, type(None)) and not isinstance(value, Path):
+        raise ConfigError(f"+rollscope.{key}={value} is not a path. Put it in quotes: \"+rollscope.{key}='PATH'\".")
+    return None if value in (None, "") else _absolute(str(value))
+
+
+def _seconds(given: dict[str, Any], key: str) -> dict[str, float]:
+    """One number for everything, or a number for each name."""
+    value = given.get(key)
+    for name, seconds in value.items() if isinstance(value, Mapping) else [("", value)] * (value is not None):
+        if not (type(seconds) in (int, float) and 0 < seconds < float("inf")):
+            option = f"+rollscope.{key}.{name}".removesuffix(".")
+            raise ConfigError(f"{option}={seconds} must be a number of seconds above 0, such as 60.")
+    return by_name(value)
 
 
 def default_directory() -> Path:
@@ -50,13 +72,26 @@ def default_directory() -> Path:
 
 
 def create_run(config: DictConfig) -> Path:
-    """Check the options, and create or continue the config's run."""
-    names = (config.trainer.project_name, config.trainer.experiment_name)
-    path = Options.from_config(config).dir.joinpath(*map(_folder_name, names))
+    """Check the options, and create or continue the directory that this process records to."""
+    spool = spool_of(config)
     try:
-        return RunDirectory.create(path).path
+        return RunDirectory.create(spool or _run_path(config)).path
     except RunError as error:
-        raise ConfigError(f"{error} To record somewhere else, pass +rollscope.dir=PATH or set ROLLSCOPE_DIR.") from None
+        fix = "+rollscope.spool_dir=PATH" if spool else "+rollscope.dir=PATH or set ROLLSCOPE_DIR"
+        raise ConfigError(f"{error} To record somewhere else, pass {fix}.") from None
+
+
+def spool_of(config: DictConfig) -> Path | None:
+    """A local directory to record to, on a node that cannot write to the trainer's run directory."""
+    trainer = config.get(TRAINER_KEY)
+    if trainer is None or os.access(RunDirectory(_run_path(config)).writer_status(trainer), os.W_OK):
+        return None
+    return (Options.from_config(config).spool_dir or Path(tempfile.gettempdir())) / f"rollscope-spool-{trainer}"
+
+
+def _run_path(config: DictConfig) -> Path:
+    names = (config.trainer.project_name, config.trainer.experiment_name)
+    return Options.from_config(config).dir.joinpath(*map(_folder_name, names))
 
 
 def pin_directory(config: DictConfig) -> None:

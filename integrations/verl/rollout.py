@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rollscope.integrations.verl.ledger import Ledger
-from rollscope.integrations.verl.options import Options, create_run
+from rollscope.integrations.verl.options import TRAINER_KEY, Options, create_run, spool_of
 from rollscope.tracer import Recorder, Trajectory
 
 # Every turn repeats these. They are on record where they first appear: in the dataset row, or in a tool's result.
@@ -18,14 +18,13 @@ _REPEATED_MEDIA = frozenset({"image_data", "video_data", "audio_data", "mm_proce
 
 
 class Rollout:
-    def __init__(self, trajectory: Trajectory, dataset: Mapping[str, Any], response_length: int) -> None:
-        self.trajectory, self.dataset = trajectory, dataset
+    def __init__(self, job: "JobRecorder", trajectory: Trajectory, dataset: Mapping[str, Any]) -> None:
+        self.job, self.trajectory, self.dataset = job, trajectory, dataset
         self.guard = trajectory.recorder.losses.guard
         self.ledger = Ledger(trajectory)
         self.takes_images = False
         self.environment_rewards: dict[object, float] = {}  # the total so far, for each environment in play
         self.environment_is_done = False
-        self._response_length = response_length
 
     def close_turn(self) -> None:
         with self.guard("the calls that never ran"):
@@ -43,7 +42,7 @@ class Rollout:
                 ]
                 self.trajectory.sequence(*tokens, **rest)
                 self.trajectory.note(extra_fields=item.extra_fields)
-            if output and len(item.response_ids) >= self._response_length and not self.environment_is_done:
+            if output and len(item.response_ids) >= self.job.response_length and not self.environment_is_done:
                 self.trajectory.end_reason = "response_length"
 
 
@@ -55,31 +54,36 @@ def current_rollout() -> Rollout | None:
     return rollout if rollout is not None and not rollout.trajectory.ended else None
 
 
-def open_recorder(config: DictConfig, tokenizer: Any) -> Recorder:
-    try:
-        settings: Any = OmegaConf.to_container(config, resolve=True)
-    except OmegaConfBaseException:  # verl never reads some keys, so they need not resolve.
-        settings = OmegaConf.to_container(config)
-    return Recorder(
-        create_run(config),
-        tokenizer=tokenizer,
-        config=settings,
-        model=str(config.actor_rollout_ref.model.path),
-        stuck_after=Options.from_config(config).stuck_after,
-    )
+class JobRecorder:
+    """A process's recorder, with what its rollouts need to know of the job."""
 
-
-@contextmanager
-def recording(
-    recorder: Recorder, agent: str, dataset: Mapping[str, Any], response_length: int, **identity: Any
-) -> Iterator[Rollout]:
-    with recorder.trajectory(agent, dataset=dataset, **identity) as trajectory:
-        rollout = Rollout(trajectory, dataset, response_length)
-        _current.set(rollout)
+    def __init__(self, config: DictConfig, tokenizer: Any = None) -> None:
         try:
-            yield rollout
-        finally:
-            rollout.close_turn()
+            settings: Any = OmegaConf.to_container(config, resolve=True)
+        except OmegaConfBaseException:  # verl never reads some keys, so they need not resolve.
+            settings = OmegaConf.to_container(config)
+        settings.pop(TRAINER_KEY, None)
+        self.options, self.spool = Options.from_config(config), spool_of(config)
+        self.response_length = int(config.actor_rollout_ref.rollout.response_length)
+        self.recorder = Recorder(
+            self.spool or create_run(config),
+            tokenizer=tokenizer,
+            config=settings,
+            model=str(config.actor_rollout_ref.model.path),
+            stuck_after=self.options.stuck_after,
+            trainer=config.get(TRAINER_KEY),
+            seals=self.spool is None,
+        )
+
+    @contextmanager
+    def rollout(self, agent: str, dataset: Mapping[str, Any], **identity: Any) -> Iterator[Rollout]:
+        with self.recorder.trajectory(agent, dataset=dataset, **identity) as trajectory:
+            rollout = Rollout(self, trajectory, dataset)
+            _current.set(rollout)
+            try:
+                yield rollout
+            finally:
+                rollout.close_turn()
 
 
 def trace_client(client: Any) -> None:

@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from verl.tools.function_tool import normalize_function_tool_return
+from verl.tools.schemas import ToolResponse
 
+from rollscope.integrations.verl.deadline import DeadlineExceeded, within_deadline
 from rollscope.integrations.verl.patching import Wrapper
-from rollscope.integrations.verl.rollout import current_rollout
+from rollscope.integrations.verl.rollout import Rollout, current_rollout
 from rollscope.tracer import ToolCall, current_tool_call
 
 
@@ -76,12 +78,18 @@ async def call_function(original: Wrapper, tool: Any, /, *args: Any, **kwargs: A
     return await _run(lambda: original(tool, *args, **kwargs), tool, arguments, _record_function_outcome)
 
 
-async def create_or_release(original: Wrapper, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Around `BaseTool.create` and `BaseTool.release`, whose failure is the failure of the call."""
-    call = current_tool_call()
-    if call is None or call is _running.get() or current_rollout() is None:
+async def create(original: Wrapper, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Around `BaseTool.create`, whose failure is the failure of the call."""
+    rollout, call = current_rollout(), current_tool_call()
+    if rollout is None or call is None or call is _running.get():
         return await original(tool, *args, **kwargs)
-    return await _inside(call, lambda: original(tool, *args, **kwargs))
+    return await _inside(rollout, call, lambda: original(tool, *args, **kwargs))
+
+
+async def release(original: Wrapper, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The same, around `BaseTool.release`. An exception from there would fail the whole rollout."""
+    with suppress(DeadlineExceeded):
+        return await create(original, tool, *args, **kwargs)
 
 
 async def _run(run_tool: Wrapper, tool: Any, arguments: object, record: Callable[[ToolCall, Any], None]) -> Any:
@@ -91,25 +99,36 @@ async def _run(run_tool: Wrapper, tool: Any, arguments: object, record: Callable
     name = getattr(tool, "name", type(tool).__name__)
     with nullcontext(dispatched) if dispatched else rollout.ledger.start(name, arguments) as call:
         call.retry()
-        outcome = await _inside(call, run_tool)
+        try:
+            outcome = await _inside(rollout, call, run_tool)
+        except DeadlineExceeded as error:  # As text, since a loop other than verl's may not expect an exception.
+            outcome = ToolResponse(text=f"Error: {name} timed out: {error}"), 0.0, {}
         with rollout.guard("a tool's result"):
             record(call, outcome)
         return outcome
 
 
-async def _inside(call: ToolCall, run_tool: Wrapper) -> Any:
+async def _inside(rollout: Rollout, call: ToolCall, run_tool: Wrapper) -> Any:
     if dispatch := _dispatch.get():
         dispatch.reached_tool = True
+    timeouts = rollout.job.options.tool_timeout
+    seconds = timeouts.get(call.row.tool or "", timeouts.get("default"))
     outer = _running.get()
     _running.set(call)
     try:
-        return await run_tool()
+        work = _named_for_py_spy(call.row.span_id, run_tool)
+        return await (work if seconds is None else within_deadline(work, seconds, call))
     except Exception as error:
         call.fail(error)
         raise
     finally:
         if _running.get() is call:
             _running.set(outer)
+
+
+async def _named_for_py_spy(rollscope_span_id: str, run_tool: Wrapper) -> Any:
+    """When a tool freezes the interpreter, the scribe reads this argument from outside to learn which call it is."""
+    return await run_tool()
 
 
 def record_outcome(call: ToolCall, outcome: Any) -> None:

@@ -7,11 +7,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import ray
 from verl.experimental.agent_loop import AgentLoopWorker
 
 from rollscope.integrations.verl import hooks
 from rollscope.integrations.verl.options import create_run
-from rollscope.integrations.verl.rollout import current_rollout, open_recorder, recording, trace_client
+from rollscope.integrations.verl.rollout import JobRecorder, current_rollout, trace_client
+from rollscope.integrations.verl.scorer_stacks import ScorerStacks
 from rollscope.integrations.verl.tool_config import accept_mcp_entries
 from rollscope.tracer.secrets import register_settings
 
@@ -28,19 +30,23 @@ class RecordingWorker(AgentLoopWorker):
         super().__init__(config, *args, **kwargs)
         for tool in self.tools:
             register_settings(getattr(tool, "config", None))
-        self.recorder = open_recorder(config, self.tokenizer)
+        self._job = JobRecorder(config, self.tokenizer)
+        self.recorder = self._job.recorder
+        self._scorer_stacks = ScorerStacks(self.reward_loop_worker_handles)
         weakref.finalize(self, self.recorder.close, 0).atexit = False
         trace_client(self.llm_client)
+
+    async def rollscope_spool(self) -> tuple[str, str] | None:
+        """This worker's Ray node and the directory there that has to be shipped to the run, if there is one."""
+        return (ray.get_runtime_context().get_node_id(), str(self._job.spool)) if self._job.spool else None
 
     async def _run_agent_loop(self, sampling_params: dict[str, Any], trajectory: dict[str, Any], **kwargs: Any) -> Any:
         # On V1, verl's own rollout_n is 0 for every rollout.
         rollout_n = kwargs.pop(_ROLLOUT_N, kwargs.get("session_id", trajectory["rollout_n"]))
         step, validate, index = trajectory["step"], trajectory["validate"], trajectory["sample_index"]
-        with recording(
-            self.recorder,
+        with self._job.rollout(
             kwargs.get("agent_name", ""),
             {key: value for key, value in kwargs.items() if key != "trace"},
-            self.rollout_config.response_length,
             step=step,
             validate=validate,
             group_id=kwargs.get("uid", f"{'val' if validate else 'train'}-{step}-{index}"),
@@ -60,7 +66,7 @@ class RecordingWorker(AgentLoopWorker):
         if rollout is None or is_scored_by_trainer:
             await super()._compute_score(outputs, *args, **kwargs)
             return
-        with rollout.trajectory.reward() as reward:
+        with rollout.trajectory.reward() as reward, self._scorer_stacks.watching(reward, rollout.dataset):
             await super()._compute_score(outputs, *args, **kwargs)
             extras = final.extra_fields.get("reward_extra_info")
             reward.scored(final.reward_score, reward_extra_info=extras)

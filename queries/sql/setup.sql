@@ -5,6 +5,7 @@ CREATE SCHEMA live;
 CREATE SCHEMA stored;
 
 CREATE TABLE stored.writers (
-    run TEXT, writer TEXT, host TEXT, pid BIGINT, state TEXT, started_at TIMESTAMP, heard_at TIMESTAMP, config TEXT
+    run TEXT, writer TEXT, host TEXT, pid BIGINT, state TEXT, started_at TIMESTAMP, heard_at TIMESTAMP,
+    clock_error_seconds DOUBLE, config TEXT
 );
 CREATE TABLE stored.losses (run TEXT, writer TEXT, reason TEXT, count BIGINT);

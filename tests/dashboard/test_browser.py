@@ -40,6 +40,9 @@ def test_the_live_page_follows_a_stuck_call_from_start_to_end(page, url, recorde
         expect(card).to_contain_text('{"q":"lakes"}')
         expect(card).to_contain_text("open for")
         expect(card.get_by_role("link")).to_have_attribute("href", f"replay?trajectory={trajectory.id}")
+        for path in ("/rollouts", "/replay", "/"):
+            page.goto(url + path)
+            expect(page.get_by_text("1 stuck call")).to_be_visible()
         expect(page.get_by_text("1 of 2 rollouts finished")).to_be_visible()
     expect(page.get_by_text("No call is stuck")).to_be_visible()
     expect(page.get_by_text("2 of 2 rollouts finished")).to_be_visible()
@@ -107,7 +110,7 @@ def test_recorded_markup_stays_text_and_no_page_fetches_anything_else(page, url,
     recorder.trajectory("agent").tool_call(markup, markup)
     recorder.losses.add(markup)
 
-    for path, least in {"": 3, "/rollouts": 1, f"/replay?trajectory={trajectory.id}": 8}.items():
+    for path, least in {"": 2, "/rollouts": 1, f"/replay?trajectory={trajectory.id}": 8}.items():
         page.goto(url + path)
         expect(page.get_by_text(markup[:8]).nth(least - 1)).to_be_attached()
         page.wait_for_load_state("networkidle")

@@ -75,7 +75,7 @@ def trained(tmp_path_factory):
         page.goto(url)
         expect(page.get_by_text("rollouts finished")).to_be_visible(timeout=TRAINING_PATIENCE * 1000)
         print(f"The first rollout was on screen after {time.monotonic() - started:.0f} s.")
-        card = page.locator("[class*=st-key-stuck]").filter(has_text="direction")
+        card = page.locator("[class*=st-key-stuck]").filter(has_text="on purpose")
         expect(card).to_be_visible(timeout=TRAINING_PATIENCE * 1000)
         seen["stuck"] = card.inner_text()
         descendants = psutil.Process(process.pid).children(recursive=True)

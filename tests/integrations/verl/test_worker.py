@@ -325,7 +325,7 @@ async def test_a_bug_in_the_recorder_is_counted_and_training_does_not_notice(con
     expected = await AgentLoopWorker(config, ScriptedServer(model, SCRIPT)).generate_sequences(make_batch(SCRIPT))
     monkeypatch.delenv("ROLLSCOPE_STRICT")
     worker = TracedAgentLoopWorker(config, ScriptedServer(model, SCRIPT))
-    monkeypatch.setattr(raw, "encode", lambda *_: 1 / 0)
+    monkeypatch.setattr(raw, "dump", lambda *_: 1 / 0)
 
     assert_same_output(expected, await worker.generate_sequences(make_batch(SCRIPT)))
     assert dict(tuples(run, "SELECT reason, count FROM losses"))["failed to record a trajectory"] == len(SCRIPT)

@@ -1,0 +1,24 @@
+"""Tasks that nobody has to wait for."""
+
+import asyncio
+import contextvars
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+ResultT = TypeVar("ResultT")
+
+_tasks: set[asyncio.Task[Any]] = set()  # asyncio keeps only weak references to its tasks.
+
+
+def spawn(work: Coroutine[Any, Any, ResultT], context: contextvars.Context | None = None) -> asyncio.Task[ResultT]:
+    """A task that may be abandoned: whatever it raises afterwards is of no interest."""
+    task = asyncio.get_running_loop().create_task(work, context=context)
+    _tasks.add(task)
+    task.add_done_callback(_forget)
+    return task
+
+
+def _forget(task: asyncio.Task[Any]) -> None:
+    _tasks.discard(task)
+    if not task.cancelled():
+        task.exception()
