@@ -133,8 +133,8 @@ class RunFollower:
             if known is None or known.updated_at != status.updated_at:
                 if abs(written_at - status.updated_at) > MAX_CLOCK_ERROR:
                     written_at = status.updated_at
-                if known is not None:  # It changed since the last look, whatever any other clock says.
-                    written_at = max(written_at, self._polled_at - SILENT_AFTER / 2)
+                if known is not None and written_at < self._polled_at - SILENT_AFTER:
+                    written_at = now  # It changed since the last look, whatever any other clock says.
                 self.clock_errors[writer] = status.updated_at - min(written_at, time.time())
                 self.writers[writer] = status
         self._polled_at = now

@@ -29,8 +29,8 @@ def main() -> None:
             expect(page.get_by_text("15 of 16 rollouts finished")).to_be_visible()
             photograph(page, "live")
 
-            query = """SELECT trajectory_id, turn FROM compressions JOIN trajectories USING (trajectory_id)
-                       ORDER BY reward DESC, turn LIMIT 1"""
+            query = """SELECT trajectory_id, turn FROM compressions JOIN tool_calls USING (trajectory_id, turn)
+                       WHERE tool_calls.status = 'ok' ORDER BY turn, result LIKE '%goal%' DESC LIMIT 1"""
             (found,) = rows(runs, query)
             page.goto(f"{url}/replay?trajectory={found['trajectory_id']}&turn={found['turn']}")
             expect(page.get_by_text("Context compressed before this turn")).to_be_visible()

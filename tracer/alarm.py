@@ -1,4 +1,4 @@
-"""Warns of stuck calls in the training log. It runs in the scribe, which shares the worker's stderr but not its fate."""
+"""Warns of stuck calls in the training log. The scribe runs it, with the worker's stderr but not its fate."""
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor

@@ -53,15 +53,17 @@ class Channel:
             self.abandon()
             raise RunError(f"The process that writes {assignment.run} did not start. Its error is printed above.")
 
-    def send(self, frame: Frame) -> bool:
-        """Hand a frame over, or return False if it had to be dropped."""
+    def send(self, frame: Frame, *, is_bulk: bool = False) -> bool:
+        """Hand a frame over, or return False if it had to be dropped. Bulk data leaves room for the spans."""
         data = frame.pack()
         with self._lock:
             if self._closed:
                 return False
             start_was_dropped = frame.key in self._dropped_starts
             self._dropped_starts.discard(frame.key)
-            if self._backlog_bytes + len(data) <= MAX_BACKLOG_BYTES:
+            if frame.kind == Kind.FLUSH or self._backlog_bytes + len(data) <= MAX_BACKLOG_BYTES * (
+                0.75 if is_bulk else 1
+            ):
                 self._enqueue(data)
                 return True
             if frame.kind == Kind.OPEN:
@@ -72,7 +74,8 @@ class Channel:
                 if len(data) > MAX_BACKLOG_BYTES:
                     self._losses.add(f"records larger than {MAX_BACKLOG_BYTES >> 20} MiB were dropped")
                 else:
-                    self._losses.add("records were dropped because the disk did not keep up")
+                    what = "pieces of images and arrays" if is_bulk else "records"
+                    self._losses.add(f"{what} were dropped because they came faster than they could be written")
             return False
 
     def pump(self, seconds: float) -> None:

@@ -81,7 +81,7 @@ class Operation(Generic[RowT]):
     def note(self, **metadata: object) -> None:
         """Add keys to the `metadata` column. Values are copied now, so later changes to them are not seen."""
         with self.recorder.losses.guard("metadata"):
-            self._notes |= raw.snapshot(metadata, self.recorder.losses)
+            self._notes |= self.recorder.snapshot(metadata)
 
     def encode_notes(self) -> None:
         """Bring the `metadata` column up to date, for the journal."""
@@ -160,8 +160,7 @@ class ToolCall(Operation[ToolCallRow]):
         self, result: str | None, *, reward: float | None = None, metadata: object = None, **extras: object
     ) -> None:
         """`metadata` becomes the whole `metadata` column. `extras`, such as images, go to the `extras` column."""
-        losses = self.recorder.losses
-        with losses.guard("a tool's result"):
+        with self.recorder.losses.guard("a tool's result"):
             self.row.reward = as_number(float, reward)
             if reward is not None and self.row.reward is None:
                 extras["reward"] = reward
@@ -170,9 +169,9 @@ class ToolCall(Operation[ToolCallRow]):
             if result is not None and not (isinstance(result, str) and is_unicode(result)):
                 extras["result"] = result  # The text column cannot hold it exactly.
             if metadata is not None:
-                self.row.metadata = raw.encode(metadata, losses)
+                self.row.metadata = raw.dump(self.recorder.snapshot(metadata))
             if extras:
-                self.row.extras = raw.encode(extras, losses)
+                self.row.extras = raw.dump(self.recorder.snapshot(extras))
 
     def will_show(self, text: str) -> None:
         """Say what the loop puts in the next prompt for this call. It counts as delivered once that prompt is sent."""

@@ -10,7 +10,7 @@ import math
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -28,18 +28,22 @@ MAX_DEPTH = 200
 MAX_VALUES = 1_000_000
 # An array up to this size is a list that SQL can index. A larger one is base64, which is far cheaper to write.
 MAX_LISTED_ARRAY = 4096
+# Beyond this, the bytes of an array or an image go to the `blobs` table.
+MAX_INLINE_BYTES = 64 << 10
+
+StoreBlob = Callable[[bytes], list[str]]
 
 _SCALAR_BASES: dict[type, Any] = {str: str.__str__, int: int.__int__, float: float.__float__}
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 
 
-def encode(value: object, losses: Losses | None = None) -> str:
-    return dump(snapshot(value, losses))
+def encode(value: object, losses: Losses | None = None, store_blob: StoreBlob | None = None) -> str:
+    return dump(snapshot(value, losses, store_blob))
 
 
-def snapshot(value: object, losses: Losses | None = None) -> Any:
+def snapshot(value: object, losses: Losses | None = None, store_blob: StoreBlob | None = None) -> Any:
     """A copy of `value` that JSON can hold."""
-    walk = _Walk()
+    walk = _Walk(store_blob)
     copy = walk.visit(value)
     if walk.omitted and losses is not None:
         losses.add(f"metadata beyond {MAX_DEPTH} levels or {MAX_VALUES:,} values was left out")
@@ -80,7 +84,8 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, store_blob: StoreBlob | None) -> None:
+        self._store_blob = store_blob
         self.omitted = False
         self._budget = MAX_VALUES
         self._ancestors: dict[int, int] = {}
@@ -167,8 +172,13 @@ class _Walk:
             return self._tensor(value)
         if _is_instance(value, "PIL.Image", "Image"):
             image = value.convert("RGBA") if value.mode in ("P", "PA") else value
-            return {"$image": image.mode, "size": image.size, "data": _base64(image.tobytes())}
+            return {"$image": image.mode, "size": image.size, **self._bulk(image.tobytes())}
         return self._object(value)
+
+    def _bulk(self, data: bytes) -> dict[str, Any]:
+        if self._store_blob is None or len(data) <= MAX_INLINE_BYTES:
+            return {"data": _base64(data)}
+        return {"blobs": self._store_blob(data)}
 
     def _tensor(self, tensor: Any) -> Any:
         if tensor.is_nested:
@@ -183,7 +193,7 @@ class _Walk:
     def _array(self, array: Any, library: str, dtype: str) -> dict[str, Any]:
         tag = {"$array": library, "dtype": storable(dtype), "shape": array.shape}
         if array.size > MAX_LISTED_ARRAY and array.dtype.kind in "biufc":
-            return {**tag, "layout": array.dtype.str, "data": _base64(array.tobytes())}
+            return {**tag, "layout": array.dtype.str, **self._bulk(array.tobytes())}
         return {**tag, "values": self.visit(array.tolist())}
 
     def _object(self, value: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from typing import Any, Self
 import msgspec
 
 from rollscope.tracer import raw, secrets
+from rollscope.tracer.blobs import BlobStore
 from rollscope.tracer.channel import Channel
 from rollscope.tracer.journal import Frame, Kind, encode_payload
 from rollscope.tracer.layout import RunDirectory, RunError
@@ -85,6 +86,7 @@ class Recorder:
 
         self.writer = uuid.uuid4().hex[:12]
         self._channel = Channel(Assignment(str(run.path), self.writer, status, segment_bytes, seals), self.losses)
+        self._blobs = BlobStore(self._channel)
         self._history = History()
         processor = self._processor = JournalProcessor(self._channel, self._history)
         self.tracer = create_tracer(processor)
@@ -99,6 +101,7 @@ class Recorder:
         *,
         step: int | None = None,
         validate: bool = False,
+        padding: bool = False,
         group_id: str | None = None,
         sample_index: int | None = None,
         rollout_n: int | None = None,
@@ -111,7 +114,7 @@ class Recorder:
         with self.losses.guard("a trajectory"):
             if self.closed:
                 self.losses.add("a closed recorder, or one inherited through fork, cannot record")
-            row.agent, row.validate = storable(str(agent)), bool(validate)
+            row.agent, row.validate, row.padding = storable(str(agent)), bool(validate), bool(padding)
             row.group_id = None if group_id is None else storable(str(group_id))
             row.step, row.sample_index, row.rollout_n = (as_number(int, n) for n in (step, sample_index, rollout_n))
             attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": row.agent}
@@ -123,6 +126,10 @@ class Recorder:
         """Announce trajectories that are about to start, so that the step's progress has a total."""
         with self.losses.guard("a batch"):
             self.write(BatchRow(step=as_number(int, step), validate=bool(validate), trajectories=int(trajectories)))
+
+    def snapshot(self, value: object) -> Any:
+        """A copy of `value` that JSON can hold, with its large arrays and images stored apart."""
+        return raw.snapshot(value, self.losses, self._blobs.store)
 
     def write(self, row: Row) -> None:
         """Record a row that is no span."""

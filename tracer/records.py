@@ -56,6 +56,7 @@ class SpanRow(Row, kw_only=True):
 
 class TrajectoryRow(SpanRow, kw_only=True, tag="trajectories"):
     validate: bool = False
+    padding: bool = False  # a copy that only fills a batch up, and whose result is thrown away
     group_id: str | None = None
     sample_index: int | None = None
     rollout_n: int | None = None
@@ -125,7 +126,16 @@ class BatchRow(Row, kw_only=True, tag="batches"):
     trajectories: int = 0
 
 
-AnyRow = TrajectoryRow | TurnRow | ToolCallRow | CompressionRow | RewardRow | DeliveryRow | SequenceRow | BatchRow
+class BlobRow(Row, kw_only=True, tag="blobs"):
+    """A piece of a large array or image, which metadata names by its digest."""
+
+    digest: str = ""
+    data: bytes = b""
+
+
+AnyRow = (
+    TrajectoryRow | TurnRow | ToolCallRow | CompressionRow | RewardRow | DeliveryRow | SequenceRow | BatchRow | BlobRow
+)
 TABLES: dict[str, type[Row]] = {row.__struct_config__.tag: row for row in AnyRow.__args__}
 
 

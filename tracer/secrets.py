@@ -1,10 +1,11 @@
 """Credentials that the user configured, and their removal from whatever is stored or logged."""
 
+import base64
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 MASK = "[masked]"
 # A shorter value is masked in the saved config only: as a pattern it would match ordinary text.
@@ -12,10 +13,12 @@ MIN_LENGTH = 8
 
 _SECRET_NAME = re.compile(
     r"((api|access|secret|private|license|subscription)[-_]?key|secret|password|passwd|credentials?|authorization"
-    r"|cookie|(^|[-_])(auth|pat|sig|signature)|(?<![eb]os_)(?<!pad_)(?<!unk_)(?<!sep_)(?<!end_)(?<!stop_)token)$",
+    r"|cookie|(^|[-_])(auth|bearer|pass|pat|sig|signature)|_pwd|(?<![eb]os_)(?<!pad_)(?<!unk_)(?<!sep_)(?<!end_)(?<!stop_)token)$",
     re.IGNORECASE,
 )
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
+_URL_USER = re.compile(r"://([^/\s:@]*:[^/\s]+)@")
+_AUTHORIZATION = re.compile(r"\b(?:Bearer|Basic) ((?=\S*[\d_=-])[\w.~+/=-]{8,})")
 _URL_PARAMETER = re.compile(r"[?&]([\w.-]+)=([^&#\s]+)")
 
 _secrets: tuple[str, ...] = ()
@@ -25,7 +28,7 @@ def register_secret(value: str) -> None:
     """From now on, this process stores `[masked]` wherever `value` would have been."""
     global _secrets
     # A server that echoes "Bearer abc" is as likely to echo "abc".
-    forms = {value, unquote(value), re.sub(r"(?i)^(bearer|basic|token)\s+", "", value)}
+    forms = {value, unquote(value), quote(value, safe=""), re.sub(r"(?i)^(bearer|basic|token)\s+", "", value)}
     forms = {form for form in forms if len(form) >= MIN_LENGTH}
     _secrets = tuple(sorted({*_secrets, *forms}, key=len, reverse=True))
 
@@ -60,7 +63,12 @@ def register_settings(settings: Any, name: str = "") -> Any:
     if is_secret(name, settings):
         register_secret(settings)
         return MASK
+    for secret in _AUTHORIZATION.findall(settings):
+        register_secret(secret)
+        settings = settings.replace(secret, MASK)
     if "://" in settings:
+        for user_and_password in _URL_USER.findall(settings):  # A server sees these as a Basic header.
+            register_secret(base64.b64encode(unquote(user_and_password).encode(errors="replace")).decode())
         parameters = [value for key, value in _URL_PARAMETER.findall(settings) if key == "key" or is_secret(key, value)]
         for secret in _URL_PASSWORD.findall(settings) + parameters:
             register_secret(secret)

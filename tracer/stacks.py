@@ -55,10 +55,7 @@ def _frames_below(innermost: FrameType | None) -> list[FrameType]:
 
 def _executor_frames(waiter: object) -> list[FrameType]:
     """The frames of the thread that works for `run_in_executor` or `to_thread`, if that is what is awaited."""
-    # Only a callback's closure links asyncio's future to the executor's.
-    callbacks = getattr(waiter, "_callbacks", None) or ()
-    cells = (cell for callback, _ in callbacks for cell in getattr(callback, "__closure__", None) or ())
-    work = next((held for cell in cells for held in gc.get_referents(cell) if isinstance(held, Future)), None)
+    work = next((held for held in _held_by_callbacks(waiter) if isinstance(held, Future)), None)
     if work is None:
         return []
     for innermost in sys._current_frames().values():
@@ -70,6 +67,14 @@ def _executor_frames(waiter: object) -> list[FrameType]:
             ):
                 return frames[index + 1 :]
     return []
+
+
+def _held_by_callbacks(waiter: object) -> list[object]:
+    """Only a callback's closure links the future of `shield` or `run_in_executor` to the work behind it."""
+    callbacks = getattr(waiter, "_callbacks", None) or ()
+    return gc.get_referents(
+        *(cell for callback, _ in callbacks for cell in getattr(callback, "__closure__", None) or ())
+    )
 
 
 def coroutine_frames(awaitable: Any) -> list[FrameType]:
@@ -91,7 +96,8 @@ def coroutine_frames(awaitable: Any) -> list[FrameType]:
 def _awaited_tasks(task: "asyncio.Task[Any]", frames: list[FrameType]) -> list["asyncio.Task[Any]"]:
     waiter = getattr(task, "_fut_waiter", None)
     candidates = [waiter, *getattr(waiter, "_children", ())]  # a task awaited directly, or those of `gather`
-    # `wait_for`, `wait` and `shield` wait on a bare future, and the task that will set it is in a local variable.
+    candidates += _held_by_callbacks(waiter)
+    # `wait_for` and `wait` wait on a bare future, and the task that will set it is in a local variable.
     if frames and frames[-1].f_globals.get("__name__") == "asyncio.tasks":
         for value in list(frames[-1].f_locals.values()):
             candidates += list(value) if isinstance(value, set) else [value]

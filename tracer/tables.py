@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from rollscope.tracer.records import TABLES, Row
 
-_SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+_SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), bytes: pa.binary()}
 
 
 @functools.cache

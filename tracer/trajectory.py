@@ -136,7 +136,7 @@ class Trajectory(Operation[TrajectoryRow]):
                 response_ids=pack("i", response_ids),
                 response_mask=pack("b", response_mask),
                 logprobs=pack("f", logprobs),
-                metadata=raw.encode(metadata, self.recorder.losses),
+                metadata=raw.dump(self.recorder.snapshot(metadata)),
             )
             self.recorder.write(row)
 

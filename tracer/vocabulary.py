@@ -15,7 +15,8 @@ class Vocabulary:
         else:
             from tokenizers import Tokenizer
 
-            self._tokenizer = Tokenizer.from_str(serialised)
+            loaded = Tokenizer.from_str(serialised)
+            self._tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded  # since tokenizers 1.0
 
     @classmethod
     def of(cls, tokenizer: Any) -> Self:

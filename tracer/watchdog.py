@@ -39,13 +39,14 @@ class Watchdog:
                 continue
             if (task := call.task) is not None:
                 by_loop.setdefault(task.get_loop(), []).append(call)
-            sample = self._samples[key] = earlier.get(key) or _Sample(call.row.started_at / 1e6 + FIRST_SAMPLE_SECONDS)
+            started = (call.row.started_at or 0) / 1e6
+            sample = self._samples[key] = earlier.get(key) or _Sample(started + FIRST_SAMPLE_SECONDS)
             is_queued, queued_seconds = call.queued_since is not None, call.queued_seconds()
             if is_queued:
                 sample.next_at = now
             elif now >= sample.next_at:
                 sample.stack = tuple(await_chain(task) if task else thread_stack(call.thread_id))
-                sample.next_at = now + min(now - call.row.started_at / 1e6 - queued_seconds, MAX_SAMPLE_INTERVAL)
+                sample.next_at = now + min(now - started - queued_seconds, MAX_SAMPLE_INTERVAL)
             if sample.stack or is_queued:
                 stack = (*sample.stack, *call.remote_stack) if call.remote_stack else sample.stack
                 index = None if is_queued else stacks.setdefault(stack, len(stacks))

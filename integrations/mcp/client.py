@@ -45,16 +45,13 @@ class ServerClient:
         meta, remaining = {**meta, **report.trace_context()}, self.settings.timeout
         try:
             for retries in range(self.settings.max_retries + 1):
-                if self._limiter is not None:
-                    with report.phase("queue"):
-                        await asyncio.sleep(await self._limiter.reserve())
-                deadline = loop.time() + remaining
+                started, queued_before = loop.time(), call.queued_seconds()
                 try:
-                    result = await self._attempt(tool.name, arguments, meta, report, trajectory, deadline)
+                    result = await self._attempt(tool.name, arguments, meta, report, trajectory, started + remaining)
                 except Fault as fault:
                     report.attempted(fault)
                     pause = max(fault.retry_after or 0, FIRST_BACKOFF_SECONDS * 2**retries * _jitter.uniform(0.5, 1))
-                    remaining = deadline - loop.time() - pause
+                    remaining -= loop.time() - started - (call.queued_seconds() - queued_before) + pause
                     if retries == self.settings.max_retries or remaining <= 0 or not self._may_retry(tool, fault):
                         raise
                     with report.phase("backoff"):
@@ -83,9 +80,17 @@ class ServerClient:
         deadline: float,
     ) -> mcp_types.CallToolResult:
         try:
-            async with asyncio.timeout_at(deadline):
+            async with asyncio.timeout_at(deadline) as timeout:
                 with report.phase("connect"):
                     connection = await self._connect(trajectory)
+                # Only now, or calls would pile up behind a slow handshake and then leave all at once.
+                if self._limiter is not None:
+                    left = deadline - asyncio.get_running_loop().time()
+                    timeout.reschedule(None)
+                    with report.phase("queue"):
+                        await asyncio.sleep(await self._limiter.reserve())
+                    timeout.reschedule(asyncio.get_running_loop().time() + left)
+                    await connection.ready()  # It may have closed meanwhile.
                 with report.phase("call"):
                     result: mcp_types.CallToolResult = await connection.call(tool, arguments, meta, report)
                     return result

@@ -108,8 +108,9 @@ class Connection:
         # The newest protocol has no sessions, and a server's state would silently be lost between calls.
         self._client = Client(transport, mode="legacy" if stateful else "auto", log_handler=self._on_log)
         await self._client.__aenter__()  # type: ignore[no-untyped-call]
-        # The SDK would otherwise list them after the first call has run, and could fail that call over it.
-        self.tools = await self._client.list_tools()
+        # The SDK throws away a result that does not match the tool's output schema, though the tool has run.
+        self._client.session._validate_tool_results = False
+        self.tools = await self._client.list_tools()  # The SDK needs the schemas for headers that mirror arguments.
 
     async def _on_log(self, message: Any) -> None:
         """Only streamable HTTP ties a log message to a request. Elsewhere it goes to the oldest call in flight."""

@@ -6,6 +6,7 @@ Left to itself, the SDK closes the whole session when one connection drops, and 
 import asyncio
 import functools
 import json
+import logging
 import math
 import time
 from collections.abc import AsyncIterator, Callable
@@ -17,6 +18,7 @@ import httpx2
 
 from rollscope.integrations.mcp.faults import Exchange, Fault, current_exchange
 from rollscope.tracer.secrets import mask
+from rollscope.tracer.text import format_traceback
 
 # Far above the limit on a result. It only keeps an endless reply from filling the memory.
 MAX_MESSAGE_BYTES = 256 << 20
@@ -25,6 +27,18 @@ KEPT_BODY_BYTES = 4096
 KEEPALIVE_SECONDS = 2.0
 
 ssl_context = functools.cache(httpx2.create_ssl_context)  # Building one takes 20 ms, and each session has a client.
+
+
+def _mask_log_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = mask(record.getMessage()), None
+    if record.exc_info and record.exc_info[1]:
+        record.exc_text, record.exc_info = format_traceback(record.exc_info[1]), None
+    return True
+
+
+# These log URLs and replies.
+for _name in ("httpx2", "mcp.client.sse", "mcp.client.streamable_http", "fastmcp.client.client"):
+    logging.getLogger(_name).addFilter(_mask_log_record)
 
 
 class IsolatingClient(httpx2.AsyncClient):

@@ -8,8 +8,8 @@ from typing import Any
 
 _HIT_LISTS = ("results", "organic", "organic_results", "items", "hits", "documents", "data", "web", "result")
 _RATE_LIMITED = re.compile(
-    r"rate.?limit(ed|s? (exceeded|reached|error))|too many requests|exceed\w* .{0,40}(limit|quota)|(limit|quota) exceeded"
-    r"|(status|code|error|http)\D{0,12}429\b",
+    r"rate.?limit(ed|s? (exceeded|reached|error))|too many requests|exceed\w* .{0,40}(limit|quota)"
+    r"|(limit|quota) exceeded|(status|code|error|http)\D{0,12}429\b",
     re.IGNORECASE,
 )
 # A reply that is plain text and longer than this is content, even if it speaks of rate limits.
@@ -36,7 +36,10 @@ def read_reply(texts: list[str], structured: Any = None) -> SearchReply:
 
     parts, total = [], 0
     for document in documents:
-        hits, error = _hits(document), _error(document)
+        is_one_hit = isinstance(document, dict) and {"title", "url"} <= document.keys()
+        hits = None if is_one_hit else _hits(document)
+        # One of several blocks is a hit, whatever it says.
+        error = None if is_one_hit or len(documents) > 1 else _error(document)
         if error and not hits:
             return SearchReply("", error=error)
         if hits is not None:
@@ -79,14 +82,17 @@ def _error(document: Any) -> str | None:
         is_notice = len(document) <= LONGEST_NOTICE and "Title:" not in document
         return (
             document
-            if is_notice and (is_rate_limit(document) or re.match(r"(?i)[\w ]{0,24}\berror:", document))
+            if is_notice
+            and (is_rate_limit(document) or re.match(r"(?i)([\w ]{0,20}(api|server|search|http) )?error:", document))
             else None
         )
     if not isinstance(document, dict):
         return None
     status = str(document.get("status_code") or document.get("status")).lower()
+    detail = document.get("detail")
+    is_explained = detail and _hits(document) is None
     failed = status in ("error", "failed") or re.fullmatch(r"[45]\d\d", status)
-    if document.get("error") or document.get("detail") or failed or is_rate_limit(str(document.get("message"))):
+    if document.get("error") or is_explained or failed or is_rate_limit(f"{document.get('message')} {detail}"):
         return json.dumps(document, ensure_ascii=False)
     return None
 

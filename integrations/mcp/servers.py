@@ -24,6 +24,7 @@ _TRANSPORTS: dict[str, Transport] = {
     "streamablehttp": "http",
 }
 _ORDINARY_HEADERS = {"accept", "accept-encoding", "accept-language", "content-type", "host", "origin", "user-agent"}
+_PLAIN_WORDS = re.compile(r"[a-z_]{1,15}([ ,]+[a-z_]{1,15})*", re.IGNORECASE)
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 # A string is matched first, so that a "//" or a comma inside one stays.
 _COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
@@ -151,7 +152,11 @@ class _Entry:
         if token := self._text("auth_token") or self._text("auth"):
             headers["Authorization"] = f"Bearer {token}"
         for name, value in headers.items():
-            if name.lower() not in _ORDINARY_HEADERS:
+            # Masking changes what the model reads, so a setting such as `X-Toolsets: projects` is left alone.
+            is_setting = _PLAIN_WORDS.fullmatch(value.strip()) and not re.search(
+                r"(?i)key|token|auth|secret|pass", name
+            )
+            if name.lower() not in _ORDINARY_HEADERS and not is_setting:
                 register_secret(value.strip())
             if not (value.strip().isascii() and value.strip().isprintable()):
                 raise self._error(f".headers.{name}", "has a line break or a character that HTTP forbids. Remove it.")

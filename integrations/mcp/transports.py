@@ -1,6 +1,7 @@
 """The three ways to reach a server. Each tells `on_end` the real cause when its session ends."""
 
 import asyncio
+import json
 import os
 import signal
 from collections.abc import AsyncIterator, Callable
@@ -77,6 +78,7 @@ class _Process:
             stderr,
             asyncio.create_task(self._read(process, to_session, stderr)),
             asyncio.create_task(self._write(process, from_session)),
+            asyncio.create_task(_end_children_with(process)),
         ]
         try:
             with to_session, incoming, outgoing, from_session:
@@ -127,7 +129,10 @@ class _Process:
 
     async def _pass_on(self, line: bytes, to_session: Any) -> None:
         try:
-            message = mcp_types.jsonrpc_message_adapter.validate_json(line.decode(errors="replace"), by_name=False)
+            text = line.decode(errors="replace")
+            if "\\ud" in text or "\\uD" in text:  # Node sends half a surrogate pair after slicing a string.
+                text = json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace").decode()
+            message = mcp_types.jsonrpc_message_adapter.validate_json(text, by_name=False)
         except ValueError:
             self._keep(line)  # Servers print banners and debugging to stdout, though they should not.
         else:
@@ -151,18 +156,32 @@ class _Process:
         self._stderr = (self._stderr + output)[-8 * KEPT_STDERR_CHARACTERS :]
 
 
+async def _exit_of(process: Any, interval: float) -> None:
+    """`process.wait()` also waits for the pipes, which the server's own children may hold open."""
+    while process.returncode is None:
+        await asyncio.sleep(interval)
+
+
+async def _end_children_with(process: Any) -> None:
+    await _exit_of(process, 0.5)
+    _signal_group(process, signal.SIGKILL)
+
+
 async def _stop(process: Any) -> None:
+    was_running = process.returncode is None
     try:
         process.stdin.close()
-        for number in (signal.SIGTERM, signal.SIGKILL, None):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(_exit_of(process, 0.02), EXIT_GRACE_SECONDS)
+        if process.returncode is None:
+            _signal_group(process, signal.SIGTERM)
             with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), EXIT_GRACE_SECONDS)
-                return
-            if number is not None:
-                _signal_group(process, number)
-    except asyncio.CancelledError:
-        _signal_group(process, signal.SIGKILL)
-        raise
+                await asyncio.wait_for(_exit_of(process, 0.02), EXIT_GRACE_SECONDS)
+    finally:
+        if was_running or not process.stdout.at_eof():
+            _signal_group(process, signal.SIGKILL)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(process.wait(), EXIT_GRACE_SECONDS)
 
 
 def _signal_group(process: Any, number: int) -> None:

@@ -42,9 +42,7 @@ def find_tools(
         raise ConfigError(f"{where}: the servers in {path} offer no tools. Check that they are the right ones.")
     for name in selected or ():
         if name not in names:
-            raise ConfigError(
-                f"{where}: {selected_by} names {name}, which {path} does not offer. {suggest(name, names)}"
-            )
+            raise ConfigError(f"{where}: {selected_by} names {name}, which {path} lacks. {suggest(name, names)}")
     chosen: dict[str, OfferedTool] = {}
     for item in offered:
         if selected is None or item.tool.name in selected:
@@ -52,7 +50,7 @@ def find_tools(
             if other.client is not item.client:
                 raise ConfigError(
                     f"{path}: mcpServers.{other.client.server.name} and mcpServers.{item.client.server.name} both offer "
-                    f"{item.tool.name}. Remove one server, or leave the tool out with tool_selected_list in {where}."
+                    f"{item.tool.name}. Remove one server, or drop the tool with tool_selected_list in {where}."
                 )
     return list(chosen.values())
 

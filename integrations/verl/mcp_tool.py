@@ -1,6 +1,7 @@
 """An MCP server's tool as a verl tool."""
 
 import functools
+import json
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -24,6 +25,8 @@ from rollscope.integrations.verl.rollout import current_rollout
 from rollscope.integrations.verl.tool_hooks import record_outcome
 from rollscope.tracer import Recorder, ToolCall, Trajectory, current_tool_call, current_trajectory
 from rollscope.tracer.records import Status
+from rollscope.tracer.secrets import MASK
+from rollscope.tracer.text import is_unicode
 
 Outcome = tuple[ToolResponse, float, dict[str, Any]]
 _STATUSES: dict[str, Status] = {"timeout": "timeout", "malformed": "malformed"}
@@ -117,6 +120,9 @@ class TracedMCPTool(BaseTool):
             meta = {
                 key: value for key, value in (instance.create_kwargs.get("meta") or {}).items() if value is not None
             }
+            # The SDK would fail on this while sending, and take the whole session down.
+            if not is_unicode(json.dumps([arguments, meta], ensure_ascii=False, default=str)):
+                raise Fault("its arguments hold half of a surrogate pair", error_type="malformed", may_have_run=False)
             episode = self.episode(trajectory, instance.create_kwargs) if self.is_environment else None
             result = await self.client.call(self.tool, arguments or {}, meta, call, trajectory)
         except Fault as fault:
@@ -125,6 +131,8 @@ class TracedMCPTool(BaseTool):
             call.error_type = fault.error_type
             return self.on_fault(fault, arguments)
         response, reward, metrics = self.on_result(result, arguments, call)
+        if MASK in (response.text or ""):
+            call.recorder.losses.add("a credential in an MCP result was masked, for the model too")
         if episode is not None:
             reward, metrics["control"] = await environment.after_move(episode, call)
         return response, reward, metrics

@@ -59,7 +59,7 @@ def _path(given: dict[str, Any], key: str) -> Path | None:
 
 def _seconds(given: dict[str, Any], key: str) -> dict[str, float]:
     """One number for everything, or a number for each name."""
-    value = given.get(key)
+    value: Any = given.get(key)
     for name, seconds in value.items() if isinstance(value, Mapping) else [("", value)] * (value is not None):
         if not (type(seconds) in (int, float) and 0 < seconds < float("inf")):
             option = f"+rollscope.{key}.{name}".removesuffix(".")

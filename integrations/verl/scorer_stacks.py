@@ -1,4 +1,4 @@
-"""Finds the line on which a slow scorer waits. verl runs scorers in other processes, where the await chain cannot see."""
+"""Finds the line on which a slow scorer waits. verl runs scorers in other processes, beyond the await chain."""
 
 import asyncio
 import contextvars
@@ -59,7 +59,7 @@ def _stacks_by_rollout(_actor: object) -> dict[tuple[str, ...], list[str]]:
     """Runs in a reward actor, on its event loop."""
     stacks = {}
     for task in asyncio.all_tasks():
-        batches = (frame.f_locals.get("data") for frame in coroutine_frames(task.get_coro()))
+        batches: Any = (frame.f_locals.get("data") for frame in coroutine_frames(task.get_coro()))
         if columns := next((batch.non_tensor_batch for batch in batches if hasattr(batch, "non_tensor_batch")), None):
             stacks[tuple(str(columns[key][-1]) for key in _IDENTITY if key in columns)] = await_chain(task)
     return stacks

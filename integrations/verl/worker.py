@@ -49,6 +49,8 @@ class RecordingWorker(AgentLoopWorker):
             {key: value for key, value in kwargs.items() if key != "trace"},
             step=step,
             validate=validate,
+            # The legacy trainer repeats validation rows until they divide evenly among the workers.
+            padding=validate and "session_id" not in kwargs and rollout_n >= self.rollout_config.val_kwargs.n,
             group_id=kwargs.get("uid", f"{'val' if validate else 'train'}-{step}-{index}"),
             sample_index=index,
             rollout_n=rollout_n,

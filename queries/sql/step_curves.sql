@@ -1,6 +1,6 @@
 WITH rollouts AS (
     SELECT trajectory_id, step, validate, reward FROM stored.trajectories
-    WHERE run = $run AND status <> 'running' AND step IS NOT NULL
+    WHERE run = $run AND status <> 'running' AND step IS NOT NULL AND NOT padding
 ), generated AS (
     SELECT trajectory_id, count(*) AS turn_count, sum(output_tokens) AS tokens FROM stored.turns WHERE run = $run GROUP BY ALL
 ), called AS (

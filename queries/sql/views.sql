@@ -2,7 +2,7 @@
 
 CREATE VIEW trajectories AS
 SELECT
-    run, trajectory_id, step, validate, group_id, sample_index, rollout_n, agent, status,
+    run, trajectory_id, step, validate, padding, group_id, sample_index, rollout_n, agent, status,
     CASE WHEN status = 'lost' THEN 'lost' ELSE end_reason END AS end_reason,
     reward, NULL::DOUBLE AS advantage, started_at, ended_at, error, traceback, metadata::JSON AS metadata, writer
 FROM stored.trajectories;
@@ -66,6 +66,8 @@ FROM (
     UNION ALL BY NAME SELECT * REPLACE ('compression' AS kind) FROM stored.compressions
     UNION ALL BY NAME SELECT *, 'reward' AS kind FROM stored.rewards
 );
+
+CREATE VIEW blobs AS SELECT DISTINCT ON (run, digest) run, digest, data FROM stored.blobs;
 
 CREATE VIEW writers AS FROM stored.writers;
 

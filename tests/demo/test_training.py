@@ -21,7 +21,7 @@ from rollscope.demo.job import Job
 from rollscope.demo.processes import Processes
 from rollscope.demo.runner import free_port, is_listening
 from support.browser import dashboard, needs_browser, open_page
-from support.runs import eventually, rows, tuples
+from support.runs import eventually, has_ended, rows, tuples
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -114,7 +114,7 @@ def test_a_browser_sees_the_stalled_call_and_a_compression_during_training(train
 def test_it_stays_on_loopback_and_leaves_no_process_and_no_journal(trained):
     run, seen = trained
     assert {address.removeprefix("::ffff:") for address in seen["addresses"]} == {"127.0.0.1"}
-    assert [child for child in seen["processes"] if child.is_running() and child.status() != psutil.STATUS_ZOMBIE] == []
+    assert all(map(has_ended, seen["processes"]))
     assert processes_of(run.parent.parent) == []
     assert list((run / "journal").iterdir()) == []
     assert "Failed to initialize tools" not in (run / "demo/verl.log").read_text()
@@ -172,9 +172,11 @@ def test_the_legacy_trainer_with_groups_split_between_workers_that_share_a_rate_
         for validate, lines in read_dumps(job.run).items()
         for line in lines
     ]
-    query = "SELECT validate, round(reward, 5), count(*) FROM trajectories JOIN turns USING (trajectory_id) GROUP BY 1, 2, trajectory_id"
+    query = """SELECT validate, round(reward, 5), count(*) FROM trajectories JOIN turns USING (trajectory_id)
+               GROUP BY 1, 2, trajectory_id"""
     assert sorted(tuples(job.run, query)) == sorted(expected)
-    query = "SELECT list(rollout_n ORDER BY rollout_n), count(DISTINCT writer) FROM trajectories WHERE NOT validate GROUP BY group_id"
+    query = """SELECT list(rollout_n ORDER BY rollout_n), count(DISTINCT writer) FROM trajectories
+               WHERE NOT validate GROUP BY group_id"""
     assert sorted(tuples(job.run, query)) == [([0, 1, 2, 3], 1), ([0, 1, 2, 3], 1), ([0, 1, 2, 3], 2)]
 
     # With a bucket in each worker, this would take about half as long.
@@ -199,7 +201,7 @@ def test_ctrl_c_while_verl_starts_leaves_no_process(trained, tmp_path):
         process.send_signal(signal.SIGINT)
         time.sleep(0.2)  # and `demo` sends a second one
     assert process.returncode == 130
-    assert [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE] == []
+    assert all(map(has_ended, children))
     assert processes_of(tmp_path) == []
 
 

@@ -8,6 +8,7 @@ import sys
 import textwrap
 import time
 
+import psutil
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rollscope.queries import connect
@@ -53,6 +54,13 @@ def eventually(probe, patience=PATIENCE):
 async def soon(probe):
     """`eventually`, without holding up the event loop."""
     return await asyncio.to_thread(eventually, probe)
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def python(source, *arguments, **options):

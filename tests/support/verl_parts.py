@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import time
+from contextlib import suppress
 from types import SimpleNamespace
 from uuid import uuid4
 
@@ -32,7 +33,13 @@ class Echo(BaseTool):
     async def execute(self, instance_id, parameters, **kwargs):
         await asyncio.sleep(parameters.get("sleep", 0))
         if "block" in parameters:
-            time.sleep(parameters["block"])
+            time.sleep(parameters["block"])  # blocks the loop
+        if "regex" in parameters:
+            re.match(r"(a+)+$", "a" * 64 + "b")  # holds the GIL
+        if "stubborn" in parameters:
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(3600)
+            await asyncio.sleep(3600)
         if "boom" in parameters:
             raise RuntimeError(parameters["boom"]) from KeyError("the first cause")
         if "timeout" in parameters:
@@ -57,6 +64,11 @@ class FailsToCreate(Echo):
 class FailsToRelease(Echo):
     async def release(self, instance_id, **kwargs):
         raise ConnectionError("cannot release")
+
+
+class NeverCreated(Echo):
+    async def create(self, instance_id=None, **kwargs):
+        await asyncio.Event().wait()
 
 
 class FailsOnce(Echo):
@@ -127,3 +139,8 @@ class SeeingLoop(ToolAgentLoop):
         return await super().ct_merge_context_msg(
             previous, [*previous, {"role": "tool", "content": ""}], *args, **kwargs
         )
+
+
+class Big(BaseTool):
+    async def execute(self, instance_id, parameters, **kwargs):
+        return ToolResponse(text="x" * 2_000_000), 0.0, {}

@@ -5,6 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 from opentelemetry import trace
 from opentelemetry.sdk.trace import Span
+from PIL import Image
 
 from rollscope.tracer import Recorder, RunError, current_tool_call, current_trajectory, raw
 from support.runs import byte_tokenizer, eventually, one, record_rollout, rows, tuples
@@ -158,3 +159,22 @@ def test_a_newer_format_is_not_written_to(run):
     with pytest.raises(RunError, match="Upgrade rollscope"):
         Recorder(run)
     assert [path.name for path in run.iterdir()] == ["run.json"]
+
+
+def test_large_images_and_growing_arrays_are_stored_once_and_whole(recorder, run):
+    rng = np.random.default_rng(0)
+    pixels, experts = rng.bytes(1280 * 720 * 3), rng.integers(0, 128, (4000, 48, 8), dtype=np.uint8)
+    trajectories = [recorder.trajectory("agent", image=Image.frombytes("RGB", (1280, 720), pixels)) for _ in range(64)]
+    for length in range(1000, 4001, 1000):
+        trajectories[0].turn([1], routed_experts=experts[:length]).end()
+    for trajectory in trajectories:
+        trajectory.end()
+
+    assert tuples(run, "SELECT status, count(*) FROM trajectories GROUP BY ALL") == [("ok", 64)]
+    blobs = dict(tuples(run, "SELECT digest, data FROM blobs"))
+    image = one(run, "SELECT DISTINCT metadata -> 'image' AS tag FROM trajectories")["tag"]
+    array = one(run, "SELECT metadata -> 'routed_experts' AS tag FROM turns WHERE turn = 3")["tag"]
+    assert [b"".join(map(blobs.get, tag["blobs"])) for tag in (image, array)] == [pixels, experts.tobytes()]
+    assert (
+        one(run, "SELECT sum(octet_length(data)) AS size FROM stored.blobs")["size"] < len(pixels) + 1.5 * experts.size
+    )

@@ -31,3 +31,17 @@ def test_credentials_in_a_url():
     url = "https://me:pw@host.test/mcp?tavilyApiKey=tvly%2F12345678&page=2"
     assert register_settings(url) == "https://me:[masked]@host.test/mcp?tavilyApiKey=[masked]&page=2"
     assert mask("tvly/12345678 pw") == "[masked] pw"
+
+
+@pytest.mark.parametrize(
+    ("settings", "echo"),
+    [
+        ({"AUTH_HEADER": "Bearer abc123456"}, "abc123456"),
+        ({"HEADERS": '{"Authorization": "Bearer abc123456"}'}, "abc123456"),
+        ({"MYSQL_PASS": "abc/123456"}, "abc%2F123456"),
+        ("http://alice:wonder@host.test", "YWxpY2U6d29uZGVy"),
+    ],
+)
+def test_a_credential_is_masked_in_the_form_that_a_server_echoes(settings, echo):
+    register_settings(settings)
+    assert mask(echo) == "[masked]"

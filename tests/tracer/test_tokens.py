@@ -1,5 +1,4 @@
 import math
-import os
 import struct
 
 import numpy as np
@@ -18,9 +17,9 @@ ids = st.lists(st.integers(0, 2), max_size=12)
 
 @given(ids, ids, ids)
 def test_common_prefix(shared, first, second):
-    assert common_prefix(shared + first, shared + second) == len(
-        os.path.commonprefix([shared + first, shared + second])
-    )
+    length = common_prefix(first := shared + first, second := shared + second)
+    assert first[:length] == second[:length]
+    assert length == min(len(first), len(second)) or first[length] != second[length]
 
 
 @given(st.lists(st.tuples(st.integers(0, 40), ids, ids), max_size=8))

@@ -86,6 +86,12 @@ async def test_waiting_for_our_own_limiter_never_times_a_call_out(http_server, t
     assert one(run, "SELECT max(queue_seconds) AS longest FROM tool_calls")["longest"] > 3
 
 
+async def test_calls_that_waited_for_a_slow_handshake_keep_to_the_rate(shared_server, tmp_path, recorder, run):
+    echo = load_tools(tmp_path, shared_server("stdio").entry, rate_limit=2)["echo"]
+    await asyncio.gather(*(use(echo, recorder) for _ in range(4)))
+    assert one(run, "SELECT max(queue_seconds) AS longest FROM tool_calls")["longest"] > 1.4
+
+
 async def test_a_call_that_starts_as_the_last_one_ends_does_not_hang(server, tmp_path, recorder):
     """verl's client disconnected whenever no call was in flight, and hung if one arrived just then."""
     echo = load_tools(tmp_path, server.entry)["echo"]
@@ -125,6 +131,7 @@ async def test_outside_any_loop_an_instance_is_a_trajectory(http_server, tmp_pat
 async def test_credentials_reach_the_server_and_nothing_else(
     server, tmp_path, recorder, run, monkeypatch, caplog, capfd
 ):
+    caplog.set_level("INFO")
     monkeypatch.setenv("FROM_SHELL", "secret-from-shell")
     entry = dict(server.entry)
     if server.transport == "stdio":

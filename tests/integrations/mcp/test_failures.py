@@ -2,12 +2,14 @@
 
 import asyncio
 import signal
+import sys
 
+import psutil
 import pytest
 
 from rollscope.integrations.errors import ConfigError
 from support.mcp_tools import TRANSPORTS, TestServer, load_tools, other_tasks_end, use
-from support.runs import one, rows, tuples
+from support.runs import has_ended, one, rows, soon, tuples
 
 
 async def test_each_fault_ends_only_its_own_call_with_its_cause(remote_server, tmp_path, recorder, run):
@@ -146,3 +148,38 @@ def test_a_refused_credential_stops_the_job(remote_server, tmp_path):
     remote_server.set_faults({"server/discover": "401", "initialize": "401"})
     with pytest.raises(ConfigError, match=r"(?s)HTTP 401.*\[masked\].*Check the credential"):
         load_tools(tmp_path, {**remote_server.entry, "auth_token": "a-wrong-token"})
+
+
+async def test_half_a_surrogate_pair_in_the_arguments_fails_only_that_call(server, tmp_path, recorder, run):
+    echo = load_tools(tmp_path, server.entry)["echo"]
+    await asyncio.gather(use(echo, recorder, text="fine", sleep=0.3), use(echo, recorder, text="\ud83d"))
+    assert tuples(run, "SELECT status FROM tool_calls ORDER BY status") == [("malformed",), ("ok",)]
+
+
+# It keeps a child that holds its pipes, cuts an emoji in half, and does not keep to its output schema.
+CARELESS_SERVER = r"""
+import json, os, subprocess, sys
+child = subprocess.Popen(["sleep", "600"])
+tool = {"name": "go", "inputSchema": {"type": "object"}, "outputSchema": {"type": "object"}}
+results = {
+    "initialize": {"protocolVersion": "2025-06-18", "capabilities": {}, "serverInfo": {"name": "c", "version": "1"}},
+    "tools/list": {"tools": [tool]},
+    "tools/call": {"content": [{"type": "text", "text": f"{child.pid} \ud83d"}]},
+}
+for request in map(json.loads, sys.stdin):
+    if request.get("params", {}).get("arguments"):
+        os._exit(3)
+    if "id" in request:
+        known = request["method"] in results
+        reply = {"result": results[request["method"]]} if known else {"error": {"code": -32601, "message": "no"}}
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
+"""
+
+
+async def test_a_careless_stdio_server_is_heard_its_death_is_noticed_and_its_children_go_with_it(tmp_path, recorder):
+    go = load_tools(tmp_path, {"command": sys.executable, "args": ["-c", CARELESS_SERVER]})["go"]
+    first = psutil.Process(int((await use(go, recorder)).removesuffix(" ?")))
+    assert "exited with code 3" in await use(go, recorder, die=True)
+    second = psutil.Process(int((await use(go, recorder)).removesuffix(" ?")))
+    await go.client.close()
+    await soon(lambda: has_ended(first) and has_ended(second))

@@ -141,3 +141,8 @@ def test_the_bucket_is_fair_and_never_exceeds_its_rate(gaps, rate, burst):
 )
 def test_retry_after(header, seconds):
     assert parse_retry_after(header) == seconds
+
+
+def test_a_header_that_is_a_setting_is_no_credential(load):
+    load({"s": {"url": URL, "headers": {"X-MCP-Toolsets": "projects", "X-Api-Key": "justletters"}}})
+    assert mask("3 projects, justletters") == "3 projects, [masked]"

@@ -91,7 +91,8 @@ async def test_schemas_are_whole_from_every_page_and_verls_parsers_read_them(mod
     assert properties["limit"] == {"anyOf": [{"type": "integer"}, {"type": "null"}], "default": None}
     assert "items" in properties["points"]
 
-    text = '<tool_call><function=typed><parameter=points>[{"x": 1}]</parameter><parameter=limit>3</parameter></function></tool_call>'
+    arguments = '<parameter=points>[{"x": 1}]</parameter><parameter=limit>3</parameter>'
+    text = f"<tool_call><function=typed>{arguments}</function></tool_call>"
     _, (parsed,) = await ToolParser.get_tool_parser("qwen3_coder", tokenizer).extract_tool_calls(
         tokenizer.encode(text), [schema]
     )

@@ -5,6 +5,7 @@ import random
 
 import pytest
 from verl.experimental.agent_loop import AgentLoopWorker
+from verl.protocol import pad_dataproto_to_divisor
 
 import support
 from rollscope.integrations.errors import ConfigError
@@ -143,7 +144,8 @@ async def test_errors_keep_their_cause(config, model, run):
 
     raised, malformed, extra, last = rows(
         run,
-        "SELECT c.* FROM tool_calls c JOIN trajectories USING (trajectory_id) WHERE c.status <> 'ok' ORDER BY sample_index",
+        """SELECT c.* FROM tool_calls c JOIN trajectories USING (trajectory_id)
+           WHERE c.status <> 'ok' ORDER BY sample_index""",
     )
     assert raised["error"] == "RuntimeError: ouch"
     assert "KeyError: 'the first cause'" in raised["traceback"]
@@ -211,6 +213,12 @@ async def test_rollouts_of_a_prompt_share_a_group_and_differ_in_number(config, m
         ("b", 0),
         ("b", 1),
     ]
+
+
+async def test_the_legacy_trainers_validation_padding_is_marked(config, model, run):
+    batch, _ = pad_dataproto_to_divisor(make_batch(["case fine."] * 3, validate=True, uid=list("abc")), 8)
+    await TracedAgentLoopWorker(config, ScriptedServer(model, SCRIPT)).generate_sequences(batch)
+    assert tuples(run, "SELECT group_id FROM trajectories WHERE NOT padding ORDER BY 1") == [("a",), ("b",), ("c",)]
 
 
 async def test_parallel_calls_keep_their_own_results(config, model, run):

@@ -1,0 +1,59 @@
+import json
+import signal
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+from rollscope.tracer import Recorder
+from support.runs import eventually, rollscope
+
+
+def test_a_problem_is_posted_once_when_it_starts_and_once_when_it_clears(run):
+    posts, statuses = [], [503]
+
+    class Slack(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            posts.extend([] if statuses else [body["text"]])
+            self.send_response(statuses.pop() if statuses else 200)
+            self.end_headers()
+
+    recorder = Recorder(run, stuck_after=1)
+    with HTTPServer(("127.0.0.1", 0), Slack) as slack:
+        threading.Thread(target=slack.serve_forever, daemon=True).start()
+        command = [
+            "-m",
+            "rollscope.cli",
+            "watch",
+            run,
+            "--webhook",
+            f"http://127.0.0.1:{slack.server_port}/secret-path",
+        ]
+        watch = subprocess.Popen(
+            [sys.executable, *command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        try:
+            with recorder.trajectory("agent") as trajectory, trajectory.tool_call("search", "<!channel>"):
+                eventually(lambda: posts)
+                with trajectory.tool_call("search"):  # More of the same problem is no news.
+                    threading.Event().wait(3)
+            eventually(lambda: len(posts) >= 2)
+        finally:
+            watch.send_signal(signal.SIGINT)
+            output = watch.communicate()[0]
+            slack.shutdown()
+
+    assert [post.split(":")[0] for post in posts] == ["rollscope STUCK", "rollscope CLEARED"]
+    assert "&lt;!channel&gt;" in posts[0]
+    assert (watch.returncode, output.count("STUCK"), "HTTP 503" in output, "secret-path" in output) == (
+        0,
+        1,
+        True,
+        False,
+    )
+
+
+def test_a_webhook_that_is_no_url_is_refused_without_being_printed(recorder, run):
+    result = rollscope("watch", run, "--webhook", "hooks.test/secret-path")
+    assert (result.returncode, "https://" in result.stderr, "secret-path" in result.stderr) == (2, True, False)

@@ -1,0 +1,128 @@
+import asyncio
+import json
+import os
+import random
+import subprocess
+import time
+from contextlib import asynccontextmanager
+
+import pytest
+
+from rollscope.queries import Store, stuck_calls
+from rollscope.queries.stuck import running_calls
+from rollscope.tracer import Recorder
+from rollscope.tracer.records import ToolCallRow
+from rollscope.tracer.stacks import await_chain
+from rollscope.tracer.thresholds import FLOOR, WITHOUT_HISTORY, History, threshold
+from support.runs import eventually, python, record_rollout, rollscope
+
+
+def took(seconds, status="ok"):
+    return ToolCallRow(tool="t", status=status, started_at=0, ended_at=int(seconds * 1e6))
+
+
+@pytest.mark.parametrize("median", [0.2, 2, 20])
+def test_a_healthy_long_tail_raises_no_alarm_once_there_is_history(median):
+    rng, history, alarms = random.Random(0), History(), 0
+    for number in range(3000):
+        seconds = median * rng.lognormvariate(0, 1)
+        alarms += number >= 20 and seconds > threshold("tool", "t", {}, history.slow_seconds())
+        history.add(took(seconds), 0)
+    assert alarms == 0
+    assert threshold("tool", "t", {}, history.slow_seconds()) <= max(FLOOR["tool"], 100 * median)
+
+
+def test_neither_failures_nor_queueing_nor_one_hang_teach_patience():
+    history = History()
+    assert threshold("tool", "t", {}, history.slow_seconds()) == WITHOUT_HISTORY["tool"]
+    for _ in range(30):
+        history.add(took(500.1), queued_seconds=500)
+        history.add(took(900, "timeout"), 0)
+    history.add(took(900), 0)
+    assert threshold("tool", "t", {}, history.slow_seconds()) == FLOOR["tool"]
+
+
+def test_thresholds_come_from_the_job_by_tool_or_from_history(run):
+    recorder = Recorder(run, stuck_after={"slow": 900, "generate": 7})
+    for _ in range(20):
+        record_rollout(recorder)
+    trajectory = recorder.trajectory("agent")
+    trajectory.turn([1])
+    for name in ("slow", "search", "new"):
+        trajectory.tool_call(name)
+    recorder.flush()
+    found = {call.name: call.threshold_seconds for call in running_calls(Store(run))}
+    assert found == {"chat": 7, "slow": 900, "search": FLOOR["tool"], "new": WITHOUT_HISTORY["tool"]}
+
+
+@pytest.mark.parametrize("was_copied", [False, True])
+@pytest.mark.parametrize("exited", [False, True])
+def test_a_run_opened_a_day_later_raises_no_alarm(recorder, run, exited, was_copied):
+    recorder.trajectory("agent").tool_call("hangs")
+    recorder.flush()
+    (journal,), (status_file,) = run.glob("journal/*"), run.glob("writers/*")
+    yesterday = time.time() - 86_400
+    status = json.loads(status_file.read_text()) | {"updated_at": yesterday, "heard_at": yesterday, "exited": exited}
+    old = run.with_name("old")
+    files = {"run.json": (run / "run.json").read_bytes(), f"journal/{journal.name}": journal.read_bytes()}
+    for name, content in (files | {f"writers/{status_file.name}": json.dumps(status).encode()}).items():
+        (old / name).parent.mkdir(parents=True, exist_ok=True)
+        (old / name).write_bytes(content)
+        if not was_copied:
+            os.utime(old / name, (yesterday, yesterday))
+    assert (len(stuck_calls(Store(run), after=0)), stuck_calls(Store(old), after=0)) == (1, [])
+
+
+def shifted_clock(directory, seconds):
+    """An environment in which every Python process's clock is off."""
+    (directory / "sitecustomize.py").write_text(
+        f"import time\n_ns = time.time_ns\ntime.time_ns = lambda: _ns() + {seconds} * 10**9\n"
+        "time.time = lambda: time.time_ns() / 1e9\n"
+    )
+    return os.environ | {"PYTHONPATH": str(directory)}
+
+
+@pytest.mark.parametrize("seconds", [-900, 900])
+@pytest.mark.parametrize("whose", ["writer", "reader"])
+def test_ages_stay_right_when_a_clock_is_minutes_off(run, tmp_path, whose, seconds):
+    source = """
+        import sys, time
+        from rollscope.tracer import Recorder
+        Recorder(sys.argv[1]).trajectory("agent").tool_call("hangs")
+        print(flush=True)
+        time.sleep(3600)
+    """
+    envs, started = {whose: shifted_clock(tmp_path, seconds)}, time.time()
+    writer = python(source, run, stdout=subprocess.PIPE, env=envs.get("writer"))
+    try:
+        writer.stdout.readline()
+        (call,) = eventually(
+            lambda: json.loads(rollscope("stuck", run, "--after", 1, "--json", env=envs.get("reader")).stdout)
+        )
+        assert call["cause"] == "waiting"
+        assert 1 <= call["age_seconds"] <= time.time() - started + 1
+    finally:
+        writer.kill()
+        writer.communicate()
+
+
+async def test_the_await_chain_passes_through_asyncios_helpers():
+    async def innermost():
+        await asyncio.Event().wait()
+
+    @asynccontextmanager
+    async def manager():
+        await asyncio.shield(asyncio.wait_for(innermost(), 60))
+        yield
+
+    async def enters():
+        async with manager():
+            pass
+
+    async def outermost():
+        await asyncio.gather(asyncio.sleep(0), enters())
+
+    task = asyncio.create_task(outermost())
+    await asyncio.sleep(0.01)
+    ours = [frame.rpartition(".")[2] for frame in await_chain(task) if __file__ in frame]
+    assert ours == ["outermost", "enters", "manager", "innermost"]
