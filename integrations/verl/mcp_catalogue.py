@@ -49,8 +49,8 @@ def find_tools(
             other = chosen.setdefault(item.tool.name, item)
             if other.client is not item.client:
                 raise ConfigError(
-                    f"{path}: mcpServers.{other.client.server.name} and mcpServers.{item.client.server.name} both offer "
-                    f"{item.tool.name}. Remove one server, or drop the tool with tool_selected_list in {where}."
+                    f"{path}: mcpServers.{other.client.server.name} and mcpServers.{item.client.server.name} "
+                    f"both offer {item.tool.name}. Remove one server, or drop the tool with tool_selected_list in {where}."
                 )
     return list(chosen.values())
 

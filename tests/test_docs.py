@@ -1,0 +1,58 @@
+"""The manual's examples run, and it leaves no command, option or view out."""
+
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import click
+import pytest
+
+from rollscope.cli import main
+from rollscope.integrations import verl
+from rollscope.integrations.mcp.settings import Settings
+from rollscope.integrations.verl.options import Options
+from rollscope.queries import connect
+from rollscope.tracer import raw
+from support.runs import tuples
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def examples(text, language):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", text)
+
+
+def test_the_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for source in examples(page("tracer.md") + page("queries.md"), "python"):
+        exec(source, {})
+    assert tuples(tmp_path, "SELECT end_reason, reward FROM trajectories") == [("answered", 1)]
+    queries = [query for path in PAGES for query in examples(path.read_text(), "sql")]
+    assert queries
+    for query in queries:
+        connect(tmp_path).sql(query).fetchall()
+
+
+def test_nothing_is_undocumented(recorder, run):
+    options = [option for command in main.commands.values() for option in command.params if isinstance(option, click.Option)]
+    expected = {
+        "commands.md": [f"rollscope {name}" for name in main.commands] + [option.opts[0] for option in options],
+        "verl.md": [f"+rollscope.{field.name}" for field in fields(Options)] + verl.__all__,
+        "mcp.md": [f"| `{field.name}` |" for field in fields(Settings)],
+        "queries.md": [f"| `{view}` |" for (view,) in tuples(run, "SHOW TABLES")],
+        "storage-format.md": raw.TAGS,
+    }
+    assert [(name, term) for name, terms in expected.items() for term in terms if term not in page(name)] == []
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
+def test_links_lead_somewhere(path):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+        linked = path.parent / target if target else path
+        assert linked.exists(), target
+        assert not anchor or re.search(rf"(?im)^#+ {anchor.replace('-', '.')}$", linked.read_text()), anchor
