@@ -18,7 +18,7 @@ from fastmcp.mcp_config import RemoteMCPServer, StdioMCPServer
 from rollscope.tracer import Recorder
 from support.mcp_tools import TRANSPORTS, TestServer, load_tools, use
 
-CALLS, AT_ONCE, REPEATS = 400, 8, 5
+CALLS, AT_ONCE, REPEATS = 200, 8, 11
 
 
 async def milliseconds_each(make_call, calls=CALLS, at_once=AT_ONCE):

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import gc
 import io
+import logging
 import statistics
 import sysconfig
 import tempfile
@@ -129,6 +130,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch, "model")
         build_tokenizer(model)
+        logging.disable()  # Random ids now and then spell a broken tool call, which verl logs.
         gc.freeze()  # The workload's millions of ints are no part of what is measured.
 
         def run(worker_class):

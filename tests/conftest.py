@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from rollscope.tracer import Recorder, secrets
-from rollscope.tracer.recorder import _close_recorders
+from rollscope.tracer.recorder import _recorders
 
 os.environ |= {"ROLLSCOPE_STRICT": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline"}
 
@@ -21,7 +21,8 @@ def _isolate(monkeypatch, tmp_path):
     monkeypatch.setenv("ROLLSCOPE_DIR", str(tmp_path / "default-runs"))
     monkeypatch.setattr(secrets, "_secrets", ())
     yield
-    _close_recorders()
+    for recorder in list(_recorders):
+        recorder.close(timeout=0)
 
 
 @pytest.fixture

@@ -39,7 +39,9 @@ def test_the_examples_run(tmp_path, monkeypatch):
 
 
 def test_nothing_is_undocumented(recorder, run):
-    options = [option for command in main.commands.values() for option in command.params if isinstance(option, click.Option)]
+    options = [
+        option for command in main.commands.values() for option in command.params if isinstance(option, click.Option)
+    ]
     expected = {
         "commands.md": [f"rollscope {name}" for name in main.commands] + [option.opts[0] for option in options],
         "verl.md": [f"+rollscope.{field.name}" for field in fields(Options)] + verl.__all__,

@@ -2,7 +2,6 @@
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
 from rollscope.tracer.diagnosis import SILENT_AFTER, Episodes, OpenCall, diagnose, group_by_cause
 from rollscope.tracer.journal import Frame, decode_row
@@ -17,8 +16,8 @@ LOOK_INTERVAL = 10.0
 
 
 class Alarm:
-    def __init__(self, status: WriterStatus, open_frames: dict[int, Frame], run: Path) -> None:
-        self._status, self._open_frames, self._run = status, open_frames, f"{run.parent.name}/{run.name}"
+    def __init__(self, status: WriterStatus, open_frames: dict[int, Frame]) -> None:
+        self._status, self._open_frames = status, open_frames
         self._calls: dict[int, OpenCall | None] = {}
         self._episodes = Episodes(CLEAR_AFTER)
         self._looker = ThreadPoolExecutor(max_workers=1)
@@ -61,4 +60,4 @@ class Alarm:
             return None
         turn, arguments = getattr(row, "turn", None), getattr(row, "arguments", None)
         started_at = (row.started_at or 0) / 1e6
-        return OpenCall(*identity, self._run, row.trajectory_id, row.step, turn, arguments, row.span_id, "", started_at)
+        return OpenCall(*identity, "", row.trajectory_id, row.step, turn, arguments, row.span_id, "", started_at)

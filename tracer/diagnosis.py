@@ -134,7 +134,7 @@ class Problem:
             "server": oldest.server,
             "last progress": oldest.last_progress,
             "worker": f"process {oldest.pid} on {oldest.host}" + f", and {workers - 1} more" * (workers > 1),
-            "rollout": f"{oldest.trajectory_id} in {oldest.run}, step {oldest.step}",
+            "rollout": f"{oldest.trajectory_id}, step {oldest.step}" + f" of {oldest.run}" * bool(oldest.run),
             "still waiting": self.waiting_groups,
         }
         return [one_line(f"{label}: {fact}") for label, fact in facts.items() if fact]
@@ -166,7 +166,7 @@ class Episodes:
         for key, (seen_at, problem) in list(self._last_seen.items()):
             if now - seen_at > self._clear_after:
                 del self._last_seen[key]
-                messages.append(f"CLEARED: {problem.headline}, in {one_line(problem.calls[0].run)}")
+                messages.append(f"CLEARED: {problem.headline} {one_line(problem.calls[0].run)}".rstrip())
         return messages
 
 

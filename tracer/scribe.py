@@ -49,7 +49,7 @@ class Scribe:
         self._status.scribe_pid = os.getpid()
         self._losses = Losses(self._status.scribe_losses)
         self._journal = SegmentWriter(self._run, self._writer, assignment.segment_bytes, assignment.seals, self._losses)
-        self._alarm = Alarm(self._status, self._journal.open_frames, self._run.path)
+        self._alarm = Alarm(self._status, self._journal.open_frames)
 
     def serve(self, source: int, replies: int) -> None:
         reader, next_status = FrameReader(), 0.0

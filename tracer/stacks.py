@@ -84,8 +84,8 @@ def coroutine_frames(awaitable: Any) -> list[FrameType]:
             # These hide what they drive, which for @asynccontextmanager is the code that matters.
             awaitable = next(iter(gc.get_referents(awaitable)), None)
         for frame, successor in (("cr_frame", "cr_await"), ("ag_frame", "ag_await"), ("gi_frame", "gi_yieldfrom")):
-            if (found := getattr(awaitable, frame, None)) is not None:
-                frames.append(found)
+            if hasattr(awaitable, successor):
+                frames += filter(None, [getattr(awaitable, frame, None)])  # Ray's compiled coroutines have none.
                 awaitable = getattr(awaitable, successor)
                 break
         else:

@@ -180,8 +180,9 @@ async def _stop(process: Any) -> None:
     finally:
         if was_running or not process.stdout.at_eof():
             _signal_group(process, signal.SIGKILL)
+        process._transport.close()  # asyncio has no public way, and would do it after its loop has closed.
     with suppress(TimeoutError):
-        await asyncio.wait_for(process.wait(), EXIT_GRACE_SECONDS)
+        await asyncio.wait_for(_exit_of(process, 0.02), EXIT_GRACE_SECONDS)
 
 
 def _signal_group(process: Any, number: int) -> None:

@@ -47,18 +47,17 @@ class ScorerStacks:
                 await asyncio.gather(*map(self._ask, self._actors))
 
     async def _ask(self, actor: Any) -> None:
-        with suppress(
-            Exception
-        ):  # An actor whose own loop is blocked does not answer, and the stack ends at verl's call.
+        with suppress(Exception):  # An actor whose event loop is blocked does not answer.
             stacks = await asyncio.wait_for(actor.__ray_call__.remote(_stacks_by_rollout), ANSWER_TIMEOUT)
             for reward, identity in self._open.items():
                 reward.remote_stack = stacks.get(identity, reward.remote_stack)
 
 
 def _stacks_by_rollout(_actor: object) -> dict[tuple[str, ...], list[str]]:
-    """Runs in a reward actor, on its event loop."""
+    """Runs in a reward actor, in a thread beside its event loop. asyncio has no public list of all loops' tasks."""
     stacks = {}
-    for task in asyncio.all_tasks():
+    every_task: Any = getattr(asyncio.tasks, "_scheduled_tasks", None) or getattr(asyncio.tasks, "_all_tasks", ())
+    for task in list(every_task):
         batches: Any = (frame.f_locals.get("data") for frame in coroutine_frames(task.get_coro()))
         if columns := next((batch.non_tensor_batch for batch in batches if hasattr(batch, "non_tensor_batch")), None):
             stacks[tuple(str(columns[key][-1]) for key in _IDENTITY if key in columns)] = await_chain(task)

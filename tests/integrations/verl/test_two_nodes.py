@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shlex
 import subprocess
 import sys
@@ -35,9 +36,10 @@ def test_a_node_without_the_run_directory_gives_a_complete_run_and_its_stuck_cal
 
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch, Processes(tmp_path) as processes:
         env = ray_environment(Path(scratch)) | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
+        env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         env["PYTHONPATH"] = str(Path(support.__path__[0]).parent)
         head = processes.start("head", [*node, "head"], env)
-        eventually(lambda: "is up" in processes.log("head").read_text())
+        eventually(lambda: "is up" in processes.log("head").read_text() or head.poll())
         script = f"mount -t tmpfs none {shlex.quote(str(runs))} && exec {shlex.join([*node, 'second'])}"
         processes.start("second", [*prefix, "sh", "-c", script], env)
         job = processes.start("job", [sys.executable, "-m", "support.two_node_job", str(model), str(tmp_path)], env)
