@@ -136,16 +136,16 @@ class _Walk:
 
     def _mapping(self, mapping: Mapping[Any, Any]) -> dict[str, Any]:
         self._budget -= len(mapping)
-        pairs = list(mapping.items())
+        pairs, visit = list(mapping.items()), self.visit
         keys = [key for key, _ in pairs]
-        values = [item if item is None else self.visit(item) for _, item in pairs]
-        # Nearly always the keys are plain, which one look at all of them together can show.
-        if set(map(type, keys)) <= {str} and TAGS.isdisjoint(keys) and self._text(joined := "\0".join(keys)) is joined:
-            return dict(zip(keys, values, strict=True))
-        keys = [self.visit(key) for key in keys]
-        if set(map(type, keys)) == {str} and TAGS.isdisjoint(keys) and len(set(keys)) == len(keys):
-            return dict(zip(keys, values, strict=True))
-        return {"$dict": list(zip(keys, values, strict=True))}
+        values = [
+            item if item is None or (type(item) is int and 0 <= item < 2**63) else visit(item) for _, item in pairs
+        ]
+        if not _are_plain(keys):
+            keys = [visit(key) for key in keys]
+            if not _are_plain(keys) or len(set(keys)) < len(keys):
+                return {"$dict": list(zip(keys, values, strict=True))}
+        return dict(zip(keys, values, strict=True))
 
     def _other(self, value: Any) -> Any:
         if isinstance(value, enum.Enum):
@@ -206,6 +206,15 @@ class _Walk:
         if _is_instance(value, "pandas", "DataFrame") or _is_instance(value, "pandas", "Series"):
             fields = value.to_dict()  # Their repr leaves rows out, and their attributes are internals.
         return {**tag, "fields": self._mapping(fields)} if fields else {**tag, "repr": _repr(value)}
+
+
+def _are_plain(keys: list[Any]) -> bool:
+    """Whether these can be the keys of a JSON object as they are. One look at all of them together is enough."""
+    try:
+        joined = "\0".join(keys)
+    except TypeError:
+        return False
+    return is_unicode(joined) and mask(joined) == joined and TAGS.isdisjoint(keys) and set(map(type, keys)) <= {str}
 
 
 def _fields(value: object) -> dict[str, Any]:

@@ -31,6 +31,9 @@ from rollscope.tracer.vocabulary import Vocabulary
 from rollscope.tracer.watchdog import Watchdog
 
 HEARTBEAT_SECONDS = 0.5
+# With many calls in flight the watchdog looks less often, to keep to about this share of a core.
+WATCHDOG_SHARE = 0.003
+MAX_INSPECTION_PAUSE = 1.2
 
 _recorders: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
 
@@ -154,10 +157,15 @@ class Recorder:
         self.close()
 
     def _watch(self) -> None:
+        next_inspection = 0.0
         while not self.closed:
             self._channel.pump(HEARTBEAT_SECONDS)
-            with self.losses.guard("the stacks of slow calls"):
-                self._inspection = self._watchdog.inspect()
+            if time.monotonic() >= next_inspection:
+                started = time.thread_time()
+                with self.losses.guard("the stacks of slow calls"):
+                    self._inspection = self._watchdog.inspect()
+                pause = (time.thread_time() - started) / WATCHDOG_SHARE
+                next_inspection = time.monotonic() + min(pause, MAX_INSPECTION_PAUSE)
             self._send_heartbeat()
             try:
                 if self._channel.revive_scribe():

@@ -24,8 +24,8 @@ from rollscope.tracer.records import Heartbeat, WriterStatus
 from rollscope.tracer.segments import SegmentWriter
 
 STATUS_INTERVAL = 0.5
-# Waking once for many frames is cheaper, for both processes, than waking for each.
-BATCHING_PAUSE = 0.002
+# A write that has to wake the scribe costs the worker several times as much as one that does not.
+BATCHING_PAUSE = 0.02
 READ_SIZE = 1 << 20
 REPLY = struct.Struct("<q")
 
@@ -61,7 +61,7 @@ class Scribe:
                 if not data:
                     break
                 self._handle(reader.feed(data), replies)
-                if len(data) < READ_SIZE // 32:
+                if len(data) < READ_SIZE // 4 and not reader.has_partial_frame:
                     time.sleep(BATCHING_PAUSE)
             elif not self._recorder_lives():  # A process that it forked can hold the pipe open.
                 break

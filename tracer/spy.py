@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rollscope.tracer.records import Blockage
-from rollscope.tracer.stacks import tidy
+from rollscope.tracer.stacks import format_places
 
 # A function with an argument of this name is running that span's call.
 SPAN_ARGUMENT = "rollscope_span_id"
@@ -37,5 +37,5 @@ def look_into(pid: int) -> Blockage | None:
         return None
     frames: list[Any] = next((thread["frames"] for thread in threads if thread["owns_gil"] and thread["active"]), [])
     spans = (item["repr"] for frame in frames for item in frame["locals"] or () if item["name"] == SPAN_ARGUMENT)
-    stack = tidy(f"{frame['filename']}:{frame['line']} in {frame['name']}" for frame in reversed(frames))
+    stack = format_places((frame["filename"], frame["line"], frame["name"]) for frame in reversed(frames))
     return Blockage(0, stack, next((span.strip('"') for span in spans if span), None))

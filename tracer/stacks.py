@@ -1,12 +1,14 @@
 """Where a task or a thread is now, read from another thread. Stacks run from the outermost frame to the innermost."""
 
 import asyncio
+import functools
 import gc
 import re
 import sys
 import traceback
 from collections.abc import Iterable
 from concurrent.futures import Future
+from itertools import starmap
 from types import FrameType
 from typing import Any
 
@@ -14,7 +16,7 @@ from rollscope.tracer.text import storable
 
 MAX_FRAMES = 100
 # Our wrappers around verl's methods, which would be half of every stack.
-_IS_PLUMBING = re.compile(r"integrations.verl.(patching|tool_hooks|loop_hooks)\.py:").search
+_IS_PLUMBING = re.compile(r"integrations.verl.(patching|tool_hooks|loop_hooks)\.py$").search
 
 
 def thread_stack(thread_id: int) -> list[str]:
@@ -112,8 +114,14 @@ def _start_order(task: "asyncio.Task[Any]") -> int:
 
 
 def _format(frames: Iterable[FrameType]) -> list[str]:
-    return tidy(f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_qualname}" for frame in frames)
+    places = ((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_qualname) for frame in frames)
+    return format_places(places)
 
 
-def tidy(lines: Iterable[str]) -> list[str]:
-    return [storable(line) for line in lines if not _IS_PLUMBING(line)][-MAX_FRAMES:]
+def format_places(places: Iterable[tuple[str, int, str]]) -> list[str]:
+    return list(filter(None, starmap(_format_place, places)))[-MAX_FRAMES:]
+
+
+@functools.lru_cache(maxsize=4096)
+def _format_place(file: str, line: int, function: str) -> str | None:
+    return None if _IS_PLUMBING(file) else storable(f"{file}:{line} in {function}")

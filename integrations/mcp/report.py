@@ -7,9 +7,6 @@ from contextvars import ContextVar
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from opentelemetry import trace
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
 from rollscope.integrations.mcp.faults import Fault
 from rollscope.integrations.mcp.servers import Server
 from rollscope.tracer import ToolCall, raw
@@ -17,8 +14,6 @@ from rollscope.tracer.text import storable
 
 Phase = Literal["queue", "connect", "call", "backoff"]
 MAX_MESSAGES = 10_000  # of progress and logs, for one call
-
-_propagator = TraceContextTextMapPropagator()
 
 
 class Report:
@@ -33,9 +28,8 @@ class Report:
 
     def trace_context(self) -> dict[str, str]:
         """For the request's `_meta`, so that the server's own spans can join ours."""
-        carrier: dict[str, str] = {}
-        _propagator.inject(carrier, trace.set_span_in_context(self._call.span))
-        return carrier
+        row = self._call.row
+        return {"traceparent": f"00-{row.trajectory_id}-{row.span_id}-01"} if row.span_id else {}
 
     @contextmanager
     def phase(self, phase: Phase) -> Iterator[None]:
