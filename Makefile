@@ -24,7 +24,7 @@ lint: .venv/.dev
 	PYTHONPATH=.typing $(BIN)/lint-imports
 
 benchmark: .venv/.dev
-	for script in benchmarks/*_cost.py; do PYTHONPATH=tests $(BIN)/python $$script || exit; done
+	for script in benchmarks/*.py; do PYTHONPATH=tests $(BIN)/python $$script || exit; done
 
 screenshots: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python scripts/screenshots.py

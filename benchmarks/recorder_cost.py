@@ -30,7 +30,7 @@ from support.runs import tuples
 from support.scripted import call, load_tokenizer, make_batch, make_config
 from support.verl_parts import loop_entry, native_tool
 
-ROLLOUTS, TURNS, REPEATS = 320, 8, 5
+ROLLOUTS, TURNS, REPEATS = 320, 8, 7
 PROMPT_TOKENS, REPLY_TOKENS, RESULT_TOKENS, RESULT_BYTES, VOCABULARY = 1000, 200, 500, 2048, 151_936
 
 
@@ -136,15 +136,14 @@ def main():
         def run(worker_class):
             return asyncio.run(measure(worker_class, model, Path(tempfile.mkdtemp(dir=scratch))))
 
-        # All stock runs come first, before a traced worker has wrapped verl's classes.
-        _, *stock = (run(AgentLoopWorker) for _ in range(REPEATS + 1))
-        traced = [run(TracedAgentLoopWorker) for _ in range(REPEATS)]
+        # In pairs, because a process gets slower as its heap ages. The first pair only warms up.
+        _, *pairs = ((run(AgentLoopWorker), run(TracedAgentLoopWorker)) for _ in range(REPEATS + 1))
+        stock, traced = zip(*pairs, strict=True)
 
-    print(f"For each turn: the median of {REPEATS} runs, and their range")
+    print(f"For each turn: the median of {REPEATS} pairs of runs, and their range")
     show("Stock verl, CPU on the caller", [figures["caller"] for figures in stock])
     for key, label in {"caller": "on the caller", "process": "in the whole worker"}.items():
-        baseline = statistics.median(figures[key] for figures in stock)
-        show(f"rollscope adds {label}", [figures[key] - baseline for figures in traced])
+        show(f"rollscope adds {label}", [ours[key] - theirs[key] for theirs, ours in pairs])
     show("The scribe, with its start and sealing", [figures["scribe"] for figures in traced])
     show("Sealed Parquet", [figures["bytes"] for figures in traced], "B ")
 

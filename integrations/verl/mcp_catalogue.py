@@ -50,7 +50,7 @@ def find_tools(
             if other.client is not item.client:
                 raise ConfigError(
                     f"{path}: mcpServers.{other.client.server.name} and mcpServers.{item.client.server.name} "
-                    f"both offer {item.tool.name}. Remove one server, or drop the tool with tool_selected_list in {where}."
+                    f"both offer {item.tool.name}. Remove a server, or set tool_selected_list in {where}."
                 )
     return list(chosen.values())
 

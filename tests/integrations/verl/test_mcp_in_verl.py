@@ -101,7 +101,7 @@ async def test_schemas_are_whole_from_every_page_and_verls_parsers_read_them(mod
 
 def test_one_entry_gives_the_tools_of_several_servers_unless_names_clash(tmp_path, shared_server):
     servers = {name: shared_server(name).entry for name in ("http", "sse")}
-    with pytest.raises(ConfigError, match=r"mcpServers.http and mcpServers.sse both offer \w+. Remove one"):
+    with pytest.raises(ConfigError, match=r"mcpServers.http and mcpServers.sse both offer \w+. Remove a server"):
         load_tools(tmp_path, servers)
     other = {"command": sys.executable, "args": ["-c", TINY_SERVER]}
     tools = load_tools(tmp_path, {"big": servers["http"], "tiny": other}, selected=["echo", "ping"])
