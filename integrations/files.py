@@ -24,7 +24,12 @@ def read_config_text(path: Path, named_by: str) -> str:
     # Windows PowerShell writes UTF-16 when output is redirected to a file.
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return data.decode(encoding)
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+    if not text.strip():
+        raise ConfigError(f"{path} is empty. Fill it in, or correct {named_by}.")
+    if text.lstrip().startswith("```"):
+        raise ConfigError(f"{path} begins with a Markdown fence. Remove the ``` lines.")
+    return text

@@ -80,7 +80,7 @@ def _held_by_callbacks(waiter: object) -> list[object]:
 
 
 def coroutine_frames(awaitable: Any) -> list[FrameType]:
-    frames = []
+    frames: list[FrameType] = []
     while awaitable is not None:
         if type(awaitable).__name__ in ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper"):
             # These hide what they drive, which for @asynccontextmanager is the code that matters.

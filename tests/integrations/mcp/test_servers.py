@@ -80,7 +80,8 @@ def test_credentials_are_found_wherever_people_put_them(load, entry):
     ("content", "message"),
     [
         ('{\n"mcpServers": {oops}}', "line 2, column 16"),
-        ("", "line 1"),
+        ("", "is empty"),
+        ("```json\n{}\n```", "Markdown fence"),
         ("[]", "must hold an object"),
         (b'{"\xe9": {}}', "not UTF-8"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),

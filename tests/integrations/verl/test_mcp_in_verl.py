@@ -136,7 +136,7 @@ def test_a_bad_entry_names_the_file_and_the_key(model, tmp_path, http_server, ch
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("tools:\n  - a: [\n", "line 3"), ("", "list under `tools:`"), ("- 1", "list under")]
+    ("text", "message"), [("tools:\n  - a: [\n", "line 3"), ("a: 1", "list under `tools:`"), ("- 1", "list under")]
 )
 def test_a_bad_file(tmp_path, text, message):
     (tmp_path / "tools.yaml").write_text(text)
