@@ -2,7 +2,7 @@
 
 import time
 
-from rollscope.demo.job import STALL_SECONDS, Job
+from rollscope.demo.job import Job
 from rollscope.queries import Store, overview, stuck_calls
 
 QUIET_SECONDS = 10
@@ -37,7 +37,7 @@ class Progress:
             self._once(
                 call.span_id,
                 f"Flagged as stuck: {call.kind} {call.name!r}, arguments {call.arguments!r}, "
-                f"open for {call.age_seconds:.0f} s. The lake server stalls one call for {STALL_SECONDS} s on purpose.",
+                f"open for {call.age_seconds:.0f} s. Its last progress: {call.last_progress!r}",
             )
         unfinished = {(step.step, step.validate) for step in steps if step.finished < step.expected}
         for point in overview.step_curves(store, run):

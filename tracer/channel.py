@@ -25,6 +25,8 @@ MAX_BACKLOG_BYTES = 128 << 20
 PIPE_BYTES = 1 << 20  # the most that Linux gives an ordinary user by default
 START_TIMEOUT = 120.0  # Python can be this slow to start from a cluster's shared filesystem.
 RESTART_INTERVAL = 2.0
+# numpy and Arrow would otherwise start a thread for each of a training node's cores.
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class Channel:
@@ -61,9 +63,8 @@ class Channel:
                 return False
             start_was_dropped = frame.key in self._dropped_starts
             self._dropped_starts.discard(frame.key)
-            if frame.kind == Kind.FLUSH or self._backlog_bytes + len(data) <= MAX_BACKLOG_BYTES * (
-                0.75 if is_bulk else 1
-            ):
+            room = MAX_BACKLOG_BYTES * (0.75 if is_bulk else 1) - self._backlog_bytes
+            if len(data) <= room or frame.kind == Kind.FLUSH:
                 self._enqueue(data)
                 return True
             if frame.kind == Kind.OPEN:
@@ -201,10 +202,6 @@ class Channel:
                 allow_looks_from(-number)
             self._answered = max(self._answered, number, 0)
         return len(replies) or None
-
-
-# numpy and Arrow would otherwise start a thread for each of a training node's cores.
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def _wait_for(descriptor: int, event: int, timeout: float) -> bool:

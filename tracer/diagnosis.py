@@ -155,8 +155,8 @@ def group_by_cause(calls: Iterable[OpenCall]) -> list[Problem]:
 class Episodes:
     """Tells when each problem starts and when it clears, once each."""
 
-    # A problem often goes away for a moment, as when one batch of calls times out and the next is not yet overdue.
     def __init__(self, clear_after: float) -> None:
+        """A problem clears after `clear_after` seconds away, since it often leaves for just a moment."""
         self._clear_after = clear_after
         self._last_seen: dict[tuple[object, ...], tuple[float, Problem]] = {}
 

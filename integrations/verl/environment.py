@@ -76,11 +76,13 @@ async def _begin(original: Wrapper, loop: Any, agent_data: Any, /, *args: Any, *
 
 
 async def _end_when_done(original: Wrapper, loop: Any, agent_data: Any, /, *args: Any, **kwargs: Any) -> Any:
-    before = agent_data.prompt_ids, agent_data.response_mask, agent_data.response_logprobs
+    rollout = current_rollout()
+    if rollout is None or not rollout.environment_rewards:  # `_begin` enters each gym that is in play.
+        return await original(loop, agent_data, *args, **kwargs)
+    before = list(agent_data.prompt_ids), list(agent_data.response_mask), list(agent_data.response_logprobs)
     images = list(agent_data.image_data) if agent_data.image_data else None
     state = await original(loop, agent_data, *args, **kwargs)
-    rollout = current_rollout()
-    if rollout is None or not rollout.environment_is_done:
+    if not rollout.environment_is_done:
         return state
     # verl puts the reward on the last token. GAE would skip it there if that were a tool's token, with mask 0.
     agent_data.prompt_ids, agent_data.response_mask, agent_data.response_logprobs = before

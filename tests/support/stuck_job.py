@@ -35,8 +35,8 @@ async def get_stuck(case, model, directory, mcp_entry):
         "generate": ([asyncio.Event(), "Done."], ["Done."], 63),
         "scorer": (["Done."], ["Done."], 3),
         "thread": ([call("fetch", seconds=3600)], fast, 3),
-        "blocked": ([call("native", sleep=1, block=3600)], [call("native", sleep=1.5), "Done."], 31),
-        "regex": ([call("native", sleep=1, regex=1)], [call("native", sleep=1.5), "Done."], 7),
+        "blocked": ([call("native", sleep=1, block=3600)], [call("native", sleep=3), "Done."], 31),
+        "regex": ([call("native", sleep=1, regex=1)], [call("native", sleep=3), "Done."], 7),
         "many": (sleepy, sleepy, 299),
         "few": (sleepy, ["Done."], 3),
     }[case]
