@@ -129,7 +129,7 @@ class Problem:
         workers = len({call.writer for call in self.calls})
         arguments = oldest.arguments or ""
         facts = {
-            "at": _telling_frame(oldest.stack),
+            "at": (_telling_frame(oldest.stack) or "").rpartition("site-packages/")[2],
             "arguments": arguments[:SHOWN_ARGUMENT_CHARACTERS] + "…" * (len(arguments) > SHOWN_ARGUMENT_CHARACTERS),
             "server": oldest.server,
             "last progress": oldest.last_progress,

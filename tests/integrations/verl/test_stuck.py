@@ -67,7 +67,8 @@ def await_problem(run, is_complete):
 
 
 def source_line(problem):
-    path, number = re.match(r"at: (.*):(\d+) in ", problem.details[0]).groups()
+    frame = next(frame for frame in problem.calls[0].stack if frame.endswith(problem.details[0].removeprefix("at: ")))
+    path, number = re.match(r"(.*):(\d+) in ", frame).groups()
     return linecache.getline(path, int(number))
 
 
