@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-outside lint benchmark screenshots
+.PHONY: demo test test-quick test-long test-outside lint benchmark screenshots
 
 demo: .venv/.demo
 	$(BIN)/rollscope demo $(ARGS)
@@ -11,7 +11,10 @@ test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
 
 test-quick: .venv/.dev
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow and not long" $(ARGS)
+
+test-long: .venv/.dev
+	$(BIN)/pytest -m long $(ARGS)
 
 # MCP servers that others wrote. They need npm, and each pins its own version of the MCP SDK.
 test-outside: .venv/.dev .venv/outside/.installed

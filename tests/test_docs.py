@@ -27,6 +27,14 @@ def examples(text, language):
     return re.findall(rf"(?s)```{language}\n(.*?)```", text)
 
 
+def command_terms(command, name):
+    yield name
+    yield from (option.opts[0] for option in command.params if isinstance(option, click.Option) and not option.hidden)
+    if isinstance(command, click.Group):
+        for member in command.list_commands(None):
+            yield from command_terms(command.get_command(None, member), f"{name} {member}")
+
+
 def test_the_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for source in examples(page("tracer.md") + page("queries.md"), "python"):
@@ -39,12 +47,11 @@ def test_the_examples_run(tmp_path, monkeypatch):
 
 
 def test_nothing_is_undocumented(recorder, run):
-    options = [
-        option for command in main.commands.values() for option in command.params if isinstance(option, click.Option)
-    ]
+    manual = "".join(path.read_text() for path in PAGES)
+    assert [term for term in command_terms(main, "rollscope") if term not in manual] == []
+    assert [field.name for field in fields(Options) if f"+rollscope.{field.name}" not in manual] == []
     expected = {
-        "commands.md": [f"rollscope {name}" for name in main.commands] + [option.opts[0] for option in options],
-        "verl.md": [f"+rollscope.{field.name}" for field in fields(Options)] + verl.__all__,
+        "verl.md": verl.__all__,
         "mcp.md": [f"| `{field.name}` |" for field in fields(Settings)],
         "queries.md": [f"| `{view}` |" for (view,) in tuples(run, "SHOW TABLES")],
         "storage-format.md": raw.TAGS,
