@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 FORMAT_VERSION = 1
+# A writer names a blob without storing it again for at most this long, which tells `prune` when one is free to go.
+BLOB_MEMORY_SECONDS = 3600
 
 
 class RunError(Exception):
