@@ -3,15 +3,17 @@
 import os
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from rollscope.integrations.errors import ConfigError, suggest
+from rollscope.integrations.export.settings import WANDB_MODES, WEAVE_CLOUD, check_status, is_url, parse_steps
 from rollscope.tracer.layout import RunDirectory, RunError
+from rollscope.tracer.sizes import parse_size
 from rollscope.tracer.thresholds import by_name
 
 MANAGER_KEY = "actor_rollout_ref.rollout.agent.agent_loop_manager_class"
@@ -28,6 +30,14 @@ class Options:
     spool_dir: Path | None
     stuck_after: dict[str, float]
     tool_timeout: dict[str, float]
+    max_size: str | None
+    otlp: str | bool  # a URL, or True for where OTEL_EXPORTER_OTLP_* points
+    weave: str | bool
+    wandb: str | bool  # "online" or "offline", or True for what WANDB_MODE says
+    export_content: bool
+    export_steps: list[str]
+    export_status: list[str]
+    export_finding: list[str]
 
     @classmethod
     def from_config(cls, config: DictConfig) -> Self:
@@ -46,7 +56,18 @@ class Options:
 
         directory, spool = (_path(given, key) for key in ("dir", "spool_dir"))
         return cls(
-            directory or default_directory(), spool, _seconds(given, "stuck_after"), _seconds(given, "tool_timeout")
+            dir=directory or default_directory(),
+            spool_dir=spool,
+            stuck_after=_seconds(given, "stuck_after"),
+            tool_timeout=_seconds(given, "tool_timeout"),
+            max_size=_size(given, "max_size"),
+            otlp=_destination(given, "otlp", is_url, "a URL such as http://localhost:4318"),
+            weave=_destination(given, "weave", is_url, f"a URL such as {WEAVE_CLOUD}"),
+            wandb=_destination(given, "wandb", WANDB_MODES.__contains__, "online or offline"),
+            export_content=_switch(given, "export_content"),
+            export_steps=_words(given, "export_steps", parse_steps),
+            export_status=_words(given, "export_status", check_status),
+            export_finding=_words(given, "export_finding", str),
         )
 
 
@@ -65,6 +86,36 @@ def _seconds(given: dict[str, Any], key: str) -> dict[str, float]:
             option = f"+rollscope.{key}.{name}".removesuffix(".")
             raise ConfigError(f"{option}={seconds} must be a number of seconds above 0, such as 60.")
     return by_name(value)
+
+
+def _size(given: dict[str, Any], key: str) -> str | None:
+    return next(iter(_words(given, key, parse_size)), None)
+
+
+def _switch(given: dict[str, Any], key: str) -> bool:
+    value = given.get(key)
+    if not isinstance(value, bool | None):
+        raise ConfigError(f"+rollscope.{key}={value} must be true or false.")
+    return value is not False
+
+
+def _destination(given: dict[str, Any], key: str, is_valid: Callable[[str], bool], expected: str) -> str | bool:
+    value = given.get(key) or False
+    if isinstance(value, bool) or (isinstance(value, str) and is_valid(value)):
+        return value
+    raise ConfigError(f"+rollscope.{key} must be true, or {expected}.")  # The value may hold a password.
+
+
+def _words(given: dict[str, Any], key: str, check: Callable[[str], object]) -> list[str]:
+    """One value, or a list of them."""
+    value = given.get(key)
+    words = [str(item) for item in (value if isinstance(value, ListConfig | list) else [value]) if item is not None]
+    for word in words:
+        try:
+            check(word)
+        except ValueError as error:
+            raise ConfigError(f"+rollscope.{key}: {error}") from None
+    return words
 
 
 def default_directory() -> Path:

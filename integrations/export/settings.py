@@ -1,0 +1,123 @@
+"""Checks what the user set for an export. A job does so at start-up, so this imports neither DuckDB nor an exporter."""
+
+import importlib.util
+import os
+import re
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from rollscope.integrations.errors import ConfigError, suggest
+
+STATUSES = ("running", "ok", "error", "cancelled", "lost")
+WANDB_MODES = ("online", "offline")
+PROTOCOLS = ("http/protobuf", "grpc")
+GRPC_PORT, HTTP_PORT = 4317, 4318
+WEAVE_CLOUD = "https://trace.wandb.ai"
+WEAVE_PATH = "/agents/otel/v1/traces"
+LAST_STEP = 2**63 - 1
+
+_EXTRAS = {"otlp": "opentelemetry.exporter.otlp.proto.http", "wandb": "wandb"}
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where spans go."""
+
+    endpoint: str = field(repr=False)
+    protocol: str
+    hint: str  # how to correct the endpoint
+    key_hint: str  # how to correct the credentials
+    # None leaves the headers, and all else, to the OTEL_EXPORTER_OTLP_* variables.
+    headers: dict[str, str] | None = field(default=None, repr=False)
+
+    def __str__(self) -> str:
+        """Without the user, password and query, any of which can be a credential."""
+        parts = urlsplit(self.endpoint if "://" in self.endpoint else f"//{self.endpoint}")
+        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}".removeprefix("://")
+
+
+def require_extra(extra: str) -> None:
+    try:
+        is_installed = importlib.util.find_spec(_EXTRAS[extra]) is not None
+    except ImportError:
+        is_installed = False
+    if not is_installed:
+        raise ConfigError(f"This export needs the {extra} extra. Run: pip install 'rollscope[{extra}]'")
+
+
+def parse_steps(text: str) -> tuple[int, int]:
+    """The first and the last step of `7`, `10-20`, `10-` or `-20`."""
+    match = re.fullmatch(r"(\d{1,18})|(\d{0,18})-(\d{0,18})", text.strip())
+    if match and match[0] != "-":
+        first, last = int(match[1] or match[2] or 0), int(match[1] or match[3] or LAST_STEP)
+        if first <= last:
+            return first, last
+    raise ValueError(f"{text!r} is no step. Give one as 7, or a range as 10-20 or 10-.")
+
+
+def check_status(status: str) -> None:
+    if status not in STATUSES:
+        raise ValueError(f"{status!r} is no status of a rollout. {suggest(status, STATUSES)}")
+
+
+def is_url(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and " " not in text
+    except ValueError:
+        return False
+
+
+def otlp_destination(endpoint: str | None = None, protocol: str | None = None) -> Destination:
+    """What is not given comes from the standard variables. Without a protocol, port 4317 means gRPC."""
+    exact, base = _variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"), _variable("OTEL_EXPORTER_OTLP_ENDPOINT")
+    url = (endpoint or exact or base or "").strip()
+    protocol = protocol or _variable("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or _variable("OTEL_EXPORTER_OTLP_PROTOCOL")
+    protocol = protocol or ("grpc" if url.rstrip("/").endswith(f":{GRPC_PORT}") else "http/protobuf")
+    protocol = "http/protobuf" if protocol == "http" else protocol
+    if protocol not in PROTOCOLS:
+        raise ConfigError(f"OTLP over {protocol} is not supported. Set the protocol to {' or '.join(PROTOCOLS)}.")
+
+    port = GRPC_PORT if protocol == "grpc" else HTTP_PORT
+    url = url or f"http://localhost:{port}"
+    # gRPC also takes a bare host:port, for which OTEL_EXPORTER_OTLP_INSECURE decides on TLS.
+    if not is_url(f"http://{url}" if protocol == "grpc" and "://" not in url else url):
+        raise ConfigError(f"The OTLP endpoint must be an http:// or https:// URL, such as http://localhost:{port}.")
+    if protocol != "grpc" and (not urlsplit(url).path.strip("/") if endpoint else not exact):
+        url = _with_path(url, "/v1/traces")
+    hint = f"Check --endpoint and --protocol: collectors take OTLP on port {HTTP_PORT} by HTTP, {GRPC_PORT} by gRPC."
+    return Destination(url, protocol, hint, "Set OTEL_EXPORTER_OTLP_HEADERS to the credentials that it expects.")
+
+
+def weave_destination(endpoint: str | None = None) -> Destination:
+    """There is no default: rollouts leave the machine only for a place that the user named."""
+    server = _variable("WANDB_BASE_URL")
+    own_server = server.rstrip("/") + "/traces" if server and "api.wandb.ai" not in server else None
+    url = endpoint or _variable("WF_TRACE_SERVER_URL") or own_server
+    if not url or not is_url(url):
+        raise ConfigError(f"Name Weave's URL with --endpoint, or +rollscope.weave. W&B's cloud is {WEAVE_CLOUD}.")
+    key = _variable("WANDB_API_KEY")
+    if not key or not (key.isascii() and key.isprintable()):
+        raise ConfigError("Weave needs your API key. Set WANDB_API_KEY to it.")
+    return Destination(
+        _with_path(url, WEAVE_PATH),
+        "http/protobuf",
+        f"Check --endpoint: W&B's cloud is {WEAVE_CLOUD}, and a server of your own is https://HOST/traces.",
+        "Check WANDB_API_KEY, and that it may write to this entity and project.",
+        {"wandb-api-key": key},
+    )
+
+
+def weave_entity(entity: str | None = None) -> str:
+    if found := entity or _variable("WANDB_ENTITY"):
+        return found
+    raise ConfigError("Weave drops spans that name no team or user. Set WANDB_ENTITY, or pass --entity.")
+
+
+def _with_path(url: str, path: str) -> str:
+    parts = urlsplit(url)
+    return parts._replace(path=parts.path.rstrip("/").removesuffix(path) + path).geturl()
+
+
+def _variable(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
