@@ -5,9 +5,11 @@ Pieces at fixed offsets, named by their content, cover both.
 """
 
 import hashlib
+import time
 
 from rollscope.tracer.channel import Channel
 from rollscope.tracer.journal import Frame, Kind, encode_payload
+from rollscope.tracer.layout import BLOB_MEMORY_SECONDS
 from rollscope.tracer.records import BlobRow
 
 PIECE_BYTES = 256 << 10
@@ -18,10 +20,11 @@ class BlobStore:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._stored: set[str] = set()
+        self._forget_at = 0.0  # so that pruning can tell when no writer will name a piece again without storing it
 
     def store(self, data: bytes) -> list[str]:
-        if len(self._stored) > REMEMBERED_PIECES:
-            self._stored = set()
+        if len(self._stored) > REMEMBERED_PIECES or time.monotonic() > self._forget_at:
+            self._stored, self._forget_at = set(), time.monotonic() + BLOB_MEMORY_SECONDS
         digests = []
         for start in range(0, len(data), PIECE_BYTES):
             piece = data[start : start + PIECE_BYTES]

@@ -1,6 +1,8 @@
 """Finds what became of tool results in the next prompt."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from rollscope.tracer.operations import ToolCall
 from rollscope.tracer.text import storable
@@ -13,28 +15,42 @@ MIN_MATCH = 12
 TEMPLATE_TOKENS = 48
 
 
-def delivered_texts(
+class Delivery(NamedTuple):
+    text: str
+    copies: int = 1
+
+
+def deliveries(
     calls: list[ToolCall], delta: Delta, compacted: bool, vocabulary: Vocabulary | None
-) -> dict[ToolCall, str]:
+) -> dict[ToolCall, Delivery]:
     """What the prompt shows of each call. The loop's word is taken, unless a compression came after it."""
     expected = {
         call: text for call in calls if (text := call.row.result if call.shown is None else call.shown) is not None
     }
     in_doubt = [call for call in expected if compacted or call.shown is None]
+    found = {call: Delivery(text) for call, text in expected.items()}
     if vocabulary is None or not in_doubt:
-        return expected
+        return found
 
     most_tokens = len(delta.last_output) + sum(len(text.encode()) + TEMPLATE_TOKENS for text in expected.values())
-    added = storable(vocabulary.decode(delta.new_ids[-most_tokens:]))
+    added = storable(vocabulary.decode(delta.new_ids[-most_tokens:] if compacted else delta.new_ids))
     if delta.is_rewrite and delta.last_output:  # Results follow the reply that asked for them, which may quote them.
         added = added.rpartition(storable(vocabulary.decode(delta.last_output)))[2]
     for call in in_doubt:
-        shown = find_shown(expected.pop(call), added)
+        del found[call]
+        shown = find_shown(expected[call], added)
         if shown is not None:
-            expected[call] = shown
+            found[call] = Delivery(shown, 1 if compacted else _copies(shown.strip(), added, expected.values()))
         elif added and not compacted:  # The loop reformatted the result, and this is what came of it.
-            expected[call] = added
-    return expected
+            found[call] = Delivery(added)
+    return found
+
+
+def _copies(shown: str, prompt_text: str, results: Iterable[str]) -> int:
+    """Other results of the turn may have the same text, and those are no copies."""
+    if len(shown) < MIN_MATCH:
+        return 1
+    return max(1, prompt_text.count(shown) - sum(result.count(shown) for result in results) + 1)
 
 
 def find_shown(result: str, prompt_text: str) -> str | None:

@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -129,6 +129,31 @@ class Recorder:
         """Announce trajectories that are about to start, so that the step's progress has a total."""
         with self.losses.guard("a batch"):
             self.write(BatchRow(step=as_number(int, step), validate=bool(validate), trajectories=int(trajectories)))
+
+    def update(
+        self,
+        *,
+        step: int | None,
+        group_id: str,
+        rollout_n: int,
+        sequence: int = 0,
+        response_mask: Iterable[int],
+        advantages: Iterable[float] | float | None = None,
+        logprobs: Iterable[float] | None = None,
+        rollout_logprobs: Iterable[float] | None = None,
+        reward: float | None = None,
+    ) -> None:
+        """Record what the trainer made of a sequence: its advantages, and its own logprobs beside the engine's.
+
+        Any process can do this. It finds the rollout by `group_id` and `rollout_n`, so no other step may use that pair.
+        """
+        from rollscope.tracer.updates import encode_update  # Only a trainer needs numpy.
+
+        with self.losses.guard("the trainer's advantages and logprobs"):
+            row = encode_update(response_mask, advantages, logprobs, rollout_logprobs)
+            row.step, row.reward = as_number(int, step), as_number(float, reward)
+            row.group_id, row.rollout_n, row.sequence = storable(str(group_id)), int(rollout_n), int(sequence)
+            self.write(row)
 
     def snapshot(self, value: object) -> Any:
         """A copy of `value` that JSON can hold, with its large arrays and images stored apart."""

@@ -64,17 +64,21 @@ class TrajectoryRow(SpanRow, kw_only=True, tag="trajectories"):
     end_reason: str | None = None
     reward: float | None = None
     tokenizer: str | None = None  # a digest in tokenizers/
+    pruned: bool = False  # its tokens and text were dropped to free disk
 
 
 class TurnRow(SpanRow, kw_only=True, tag="turns"):
     turn: int = 0
-    prompt_tokens: int = 0
+    prompt_tokens: int | None = None
     # The prompt is the first `shared_tokens` of the previous prompt and output, followed by `new_prompt_ids`.
     shared_tokens: int = 0
     new_prompt_ids: Ids = None
     output_tokens: int | None = None
     output_ids: Ids = None
     logprobs: Logprobs = None
+    # In place of ids, for a turn that was imported from text: what the prompt added, and the reply.
+    prompt_text: str | None = None
+    output_text: str | None = None
 
 
 class ToolCallRow(SpanRow, kw_only=True, tag="tool_calls"):
@@ -98,24 +102,56 @@ class RewardRow(SpanRow, kw_only=True, tag="rewards"):
     reward: float | None = None
 
 
+class OtherSpanRow(SpanRow, kw_only=True, tag="other_spans"):
+    """An imported span of any other kind, such as a retriever's."""
+
+
 class DeliveryRow(Row, kw_only=True, tag="deliveries"):
     """A tool call's outcome reached the model. It is a row of its own because that happens after the span ends."""
 
     trajectory_id: str = ""
     span_id: str = ""
+    step: int | None = None
     text: str | None = None  # None when it is the call's whole result
+    copies: int = 1  # how often the prompt has it
 
 
 class SequenceRow(Row, kw_only=True, tag="sequences"):
     """Tokens as they go to the trainer. A loop that compresses its context hands over several sequences."""
 
     trajectory_id: str = ""
+    step: int | None = None
     sequence: int = 0
-    prompt_ids: Ids = None
-    response_ids: Ids = None
-    response_mask: Mask = None
-    logprobs: Logprobs = None
+    prompt_tokens: int = 0
+    response_tokens: int = 0
+    matched: Ids = None  # for each turn, how many leading tokens its prompt and output share with this sequence
+    new_ids: Ids = None  # what follows the longest of those matches
+    mask_length: int = 0
+    mask_edges: Ids = None  # where in the response each run of trained tokens starts and stops
+    response_mask: Mask = None  # only if it holds more than zeros and ones
+    logprob_count: int | None = None
+    logprob_turns: Ids = None  # the turns whose logprobs, in their own places and with zeros between, are this one's
+    logprobs: Logprobs = None  # only if no turns' are
     metadata: Json = None
+
+
+class UpdateRow(Row, kw_only=True, tag="updates"):
+    """What the trainer made of a sequence. The trainer knows a rollout only by its group and its number in it."""
+
+    step: int | None = None  # In asynchronous training, this can be later than the rollout's own.
+    group_id: str = ""
+    rollout_n: int = 0
+    sequence: int = 0
+    trained_tokens: int = 0
+    reward: float | None = None
+    advantage: float | None = None  # the mean over the trained tokens
+    # These two run from the start of the response to its last trained token, and are 0 where the mask is.
+    advantages: Logprobs = None  # only if they differ
+    logprobs: Logprobs = None
+    # For each run of trained tokens, the trainer's logprobs against the rollout engine's.
+    divergences: Logprobs = None  # the mean of r - 1 - log r, where r is the ratio of the probabilities
+    worst_tokens: Ids = None
+    worst_gaps: Logprobs = None  # log r at that token
 
 
 class BatchRow(Row, kw_only=True, tag="batches"):
@@ -134,7 +170,17 @@ class BlobRow(Row, kw_only=True, tag="blobs"):
 
 
 AnyRow = (
-    TrajectoryRow | TurnRow | ToolCallRow | CompressionRow | RewardRow | DeliveryRow | SequenceRow | BatchRow | BlobRow
+    TrajectoryRow
+    | TurnRow
+    | ToolCallRow
+    | CompressionRow
+    | RewardRow
+    | OtherSpanRow
+    | DeliveryRow
+    | SequenceRow
+    | UpdateRow
+    | BatchRow
+    | BlobRow
 )
 TABLES: dict[str, type[Row]] = {row.__struct_config__.tag: row for row in AnyRow.__args__}
 

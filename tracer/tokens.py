@@ -3,11 +3,13 @@
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 # Some of verl's token builders replace the model's closing token, or a two-token separator, when they append a
 # tool result. That is no compression.
 BOUNDARY_TOKENS = 2
+
+TokensT = TypeVar("TokensT", list[int], bytes)
 
 
 def as_list(values: Iterable[Any]) -> list[Any]:
@@ -34,7 +36,7 @@ def _to_float32(value: float | None) -> float:
     return value * float("inf") if abs(value) > 3.4028234e38 else value
 
 
-def common_prefix(first: list[int], second: list[int]) -> int:
+def common_prefix(first: TokensT, second: TokensT) -> int:
     # Comparing slices runs in C, which makes bisection faster than a loop over the tokens.
     if second[: len(first)] == first:
         return len(first)

@@ -6,18 +6,18 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from rollscope.tracer import raw
-from rollscope.tracer.delivery import delivered_texts
+from rollscope.tracer.delivery import deliveries
 from rollscope.tracer.operations import Compression, Operation, Reward, ToolCall, Turn, as_number
 from rollscope.tracer.records import (
     CompressionRow,
     DeliveryRow,
     EndReason,
     RewardRow,
-    SequenceRow,
     ToolCallRow,
     TrajectoryRow,
     TurnRow,
 )
+from rollscope.tracer.sequences import encode_sequence
 from rollscope.tracer.text import storable
 from rollscope.tracer.tokens import ContextWindow, Delta, as_list, pack
 
@@ -41,6 +41,7 @@ class Trajectory(Operation[TrajectoryRow]):
         self.calls_this_turn: list[ToolCall] = []
         self._window = ContextWindow()
         self._latest_turn: Turn | None = None
+        self._turn_rows: list[TurnRow] = []
         self._undelivered: list[ToolCall] = []
         self._declared_compression = False
         self._reward: Reward | None = None
@@ -83,6 +84,7 @@ class Trajectory(Operation[TrajectoryRow]):
                 "gen_ai.conversation.compacted": compacted or None,
             }
             turn.start(f"chat {model}" if model else "chat", attributes, self.span)
+            self._turn_rows.append(turn.row)
             self._deliver_results(delta, compacted)
         return turn
 
@@ -129,15 +131,10 @@ class Trajectory(Operation[TrajectoryRow]):
         """Record tokens as they go to the trainer."""
         self._sequence_count += 1
         with self.recorder.losses.guard("a training sequence"):
-            row = SequenceRow(
-                trajectory_id=self.id,
-                sequence=self._sequence_count - 1,
-                prompt_ids=pack("i", prompt_ids),
-                response_ids=pack("i", response_ids),
-                response_mask=pack("b", response_mask),
-                logprobs=pack("f", logprobs),
-                metadata=raw.dump(self.recorder.snapshot(metadata)),
-            )
+            turns = self._turn_rows if len(self._turn_rows) == self.turn_count else None
+            row = encode_sequence(turns, prompt_ids, response_ids, response_mask, logprobs)
+            row.trajectory_id, row.step, row.sequence = self.id, self.row.step, self._sequence_count - 1
+            row.metadata = raw.dump(self.recorder.snapshot(metadata))
             self.recorder.write(row)
 
     def on_end(self, callback: Callable[[], object]) -> None:
@@ -157,9 +154,10 @@ class Trajectory(Operation[TrajectoryRow]):
     def _deliver_results(self, delta: Delta, compacted: bool) -> None:
         ended = [call for call in self._undelivered if call.ended]
         self._undelivered = [call for call in self._undelivered if not call.ended]
-        for call, shown in delivered_texts(ended, delta, compacted, self.recorder.vocabulary).items():
-            text = None if shown == call.row.result else shown
-            self.recorder.write(DeliveryRow(trajectory_id=self.id, span_id=call.row.span_id, text=text))
+        for call, (shown, copies) in deliveries(ended, delta, compacted, self.recorder.vocabulary).items():
+            row = DeliveryRow(trajectory_id=self.id, span_id=call.row.span_id, step=self.row.step, copies=copies)
+            row.text = None if shown == call.row.result else shown
+            self.recorder.write(row)
 
     def __enter__(self) -> Self:
         self._outer = _current.get()

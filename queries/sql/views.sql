@@ -2,20 +2,32 @@
 
 CREATE VIEW trajectories AS
 SELECT
-    run, trajectory_id, step, validate, padding, group_id, sample_index, rollout_n, agent, status,
+    rollout.run, trajectory_id, step, validate, padding, rollout.group_id, sample_index, rollout.rollout_n, agent, status,
     CASE WHEN status = 'lost' THEN 'lost' ELSE end_reason END AS end_reason,
-    reward, NULL::DOUBLE AS advantage, started_at, ended_at, error, traceback, metadata::JSON AS metadata, writer
-FROM stored.trajectories;
+    -- With a colocated reward model, only the trainer ever sees the reward.
+    coalesce(rollout.reward, CASE WHEN status = 'ok' AND NOT validate THEN trained.reward END) AS reward,
+    CASE WHEN status = 'ok' AND NOT validate THEN trained.advantage END AS advantage,
+    started_at, ended_at, error, traceback, metadata::JSON AS metadata, pruned, writer
+FROM stored.trajectories AS rollout
+LEFT JOIN (
+    SELECT
+        run, group_id, rollout_n, arg_max(reward, sequence) AS reward,
+        CASE WHEN min(advantage) = max(advantage) THEN min(advantage) ELSE weighted_avg(advantage, trained_tokens) END
+            AS advantage
+    FROM stored.updates
+    GROUP BY run, group_id, rollout_n
+) AS trained USING (run, group_id, rollout_n);
 
 CREATE VIEW turns AS
 SELECT
     run, trajectory_id, step, turn, status, prompt_tokens, output_tokens, shared_tokens, new_prompt_ids, output_ids,
-    logprobs, started_at, ended_at, error, traceback, metadata::JSON AS metadata, span_id
+    logprobs, prompt_text, output_text, started_at, ended_at, error, traceback, metadata::JSON AS metadata, span_id
 FROM stored.turns;
 
--- Each turn's whole prompt, rebuilt from the deltas. It is NULL from a turn on whose predecessor is not on record.
+-- Each turn's whole prompt, rebuilt from the deltas. It is NULL from a turn on whose predecessor is not on record,
+-- and where the ids were pruned or never known.
 CREATE VIEW prompts AS
-SELECT run, trajectory_id, turn, CASE WHEN len(history) = turn + 1 THEN ids[:prompt_tokens] END AS prompt_ids
+SELECT run, trajectory_id, turn, CASE WHEN len(history) = turn + 1 AND len(ids) >= prompt_tokens THEN ids[:prompt_tokens] END AS prompt_ids
 FROM (
     SELECT *, list_reduce(history, lambda context, next: {shared: 0, ids: context.ids[:next.shared] || next.ids}).ids AS ids
     FROM (
@@ -29,7 +41,7 @@ FROM (
 
 CREATE VIEW tool_calls AS
 SELECT
-    call.run, call.trajectory_id, step, turn, position, tool, status, arguments, result,
+    call.run, call.trajectory_id, call.step, turn, position, tool, status, arguments, result,
     CASE WHEN delivery.span_id IS NOT NULL THEN coalesce(delivery.text, result) END AS delivered,
     reward, error, traceback, metadata::JSON AS metadata, extras::JSON AS extras, events::JSON AS events,
     started_at, ended_at, call.span_id,
@@ -51,9 +63,22 @@ CREATE VIEW rewards AS
 SELECT run, trajectory_id, step, status, reward, error, traceback, metadata::JSON AS metadata, started_at, ended_at, span_id
 FROM stored.rewards;
 
-CREATE VIEW sequences AS
-SELECT run, trajectory_id, sequence, prompt_ids, response_ids, response_mask, logprobs, metadata::JSON AS metadata
+CREATE VIEW segments AS
+SELECT
+    run, trajectory_id, step, sequence, prompt_tokens, response_tokens,
+    coalesce(list_sum(list_transform(mask_edges, lambda edge, i: IF(i % 2 = 0, edge, -edge))), 0)::BIGINT AS trained_tokens,
+    metadata::JSON AS metadata
 FROM stored.sequences;
+
+CREATE VIEW sequences AS
+#include sequences;
+
+CREATE VIEW updates AS
+SELECT
+    run, trajectory_id, rollout.step, trained.step AS trained_step, group_id, rollout_n, sequence, trained_tokens,
+    trained.reward, advantage, advantages, logprobs, divergences, worst_tokens, worst_gaps
+FROM stored.updates AS trained
+JOIN (FROM stored.trajectories WHERE status = 'ok' AND NOT validate) AS rollout USING (run, group_id, rollout_n);
 
 CREATE VIEW spans AS
 SELECT
@@ -65,6 +90,7 @@ FROM (
     UNION ALL BY NAME SELECT *, 'tool' AS kind FROM stored.tool_calls
     UNION ALL BY NAME SELECT * REPLACE ('compression' AS kind) FROM stored.compressions
     UNION ALL BY NAME SELECT *, 'reward' AS kind FROM stored.rewards
+    UNION ALL BY NAME SELECT *, 'other' AS kind FROM stored.other_spans
 );
 
 CREATE VIEW blobs AS SELECT DISTINCT ON (run, digest) run, digest, data FROM stored.blobs;
@@ -72,3 +98,5 @@ CREATE VIEW blobs AS SELECT DISTINCT ON (run, digest) run, digest, data FROM sto
 CREATE VIEW writers AS FROM stored.writers;
 
 CREATE VIEW losses AS FROM stored.losses;
+
+#include audit

@@ -1,0 +1,40 @@
+-- What the findings share. A position counts from the start of a sequence's prompt, and `stop` is one past the end.
+CREATE SCHEMA audit;
+
+-- An error without the parts that change from one call to the next.
+CREATE MACRO audit.signature(error) AS regexp_replace(
+    regexp_replace(left(split_part(error, chr(10), 1), 160), '(HTTP \d{3})|[0-9a-f-]{16,}|\d+(?:\.\d+)?', '\1#', 'g'),
+    '(HTTP \d{3})#', '\1', 'g'
+);
+
+-- The sequences that can be held against what the server generated, because all of their turns are on record.
+CREATE VIEW audit.sequences AS
+SELECT * EXCLUDE (new_ids, response_mask, metadata, recorded_turns)
+FROM stored.sequences
+JOIN (
+    SELECT run, trajectory_id, count(*) AS recorded_turns FROM stored.turns WHERE status <> 'lost' GROUP BY ALL
+) USING (run, trajectory_id)
+WHERE len(matched) BETWEEN 1 AND recorded_turns;
+
+-- The runs of tokens with mask 1.
+CREATE VIEW audit.trained AS
+SELECT run, step, trajectory_id, sequence, prompt_tokens + mask_edges[i] AS start, prompt_tokens + mask_edges[i + 1] AS stop
+FROM (SELECT *, unnest(range(1, len(mask_edges), 2)) AS i FROM audit.sequences);
+
+-- Each turn whose prompt a sequence begins with, and as much of its output as follows there unchanged.
+CREATE VIEW audit.replies AS
+SELECT
+    run, s.step, trajectory_id, sequence, turn, t.prompt_tokens AS start, matched[turn + 1]::BIGINT AS stop,
+    coalesce(output_tokens, 0) AS output_tokens, s.prompt_tokens + response_tokens AS sequence_tokens
+FROM stored.sequences AS s
+JOIN stored.turns AS t USING (run, trajectory_id)
+WHERE matched[turn + 1] >= t.prompt_tokens;
+
+-- The generated tokens that train, under the context that produced them.
+CREATE VIEW audit.trained_replies AS
+SELECT
+    run, reply.step, trajectory_id, sequence, turn, reply.start AS reply_start, output_tokens,
+    greatest(reply.start, trained.start) AS start, least(reply.stop, trained.stop) AS stop
+FROM audit.replies AS reply
+JOIN audit.trained USING (run, trajectory_id, sequence)
+WHERE greatest(reply.start, trained.start) < least(reply.stop, trained.stop);

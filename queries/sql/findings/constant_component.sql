@@ -1,0 +1,17 @@
+WITH components AS (
+    SELECT run, step, trajectory_id, parts, unnest(json_keys(parts)) AS name, unnest(parts -> '$.*') AS value
+    FROM (
+        SELECT run, step, trajectory_id, coalesce(metadata -> 'reward_extra_info', metadata::JSON) AS parts
+        FROM stored.rewards
+        SEMI JOIN (FROM stored.trajectories WHERE NOT validate) USING (run, trajectory_id)
+    )
+    WHERE json_type(parts) = 'OBJECT'
+)
+SELECT
+    run, step, min(trajectory_id) AS trajectory_id, 'info' AS severity, 'constant_component' AS kind, name AS signature,
+    format('The reward''s component {} is {} in all {} rollouts of the step', name, min(value::TEXT), count(*)) AS detail,
+    'If that holds in every step, check that the scorer receives what this component is computed from.' AS advice
+FROM components
+WHERE json_type(value) IN ('BIGINT', 'UBIGINT', 'DOUBLE', 'BOOLEAN')
+GROUP BY run, step, name
+HAVING count(*) >= 8 AND min(value::DOUBLE) = max(value::DOUBLE)

@@ -1,0 +1,20 @@
+WITH removal AS MATERIALIZED (
+    SELECT run, trajectory_id, turn, coalesce(try_cast(metadata ->> 'oldest_kept_turn' AS BIGINT), turn) AS oldest_kept_turn
+    FROM stored.compressions
+    ANTI JOIN (FROM stored.trajectories WHERE pruned) USING (run, trajectory_id)
+    WHERE status = 'ok' AND (kind NOT IN ('undeclared', 'inferred') OR tokens_after < tokens_before)
+), repeat AS (
+    SELECT
+        run, step, trajectory_id, turn, tool,
+        lag(turn) OVER (PARTITION BY run, trajectory_id, hash(tool, arguments, result) ORDER BY turn) AS earlier
+    FROM stored.tool_calls SEMI JOIN removal USING (run, trajectory_id)
+    WHERE status = 'ok' AND result IS NOT NULL
+)
+SELECT
+    run, step, trajectory_id, turn, 'info' AS severity, 'forgotten_result' AS kind, tool AS signature,
+    format('{}: asked again for the result of turn {}, which a compression had removed', tool, earlier) AS detail,
+    'Keep more results in the context, or have the summary keep this one.' AS advice
+FROM repeat
+SEMI JOIN removal
+    ON (repeat.run, repeat.trajectory_id) = (removal.run, removal.trajectory_id)
+    AND earlier < oldest_kept_turn AND removal.turn <= repeat.turn

@@ -1,0 +1,13 @@
+SELECT
+    run, step, trajectory_id, min(turn, 2)[2] AS turn, 'warning' AS severity, 'looping_call' AS kind, tool AS signature,
+    format('{}: called {} times with the same arguments and the same {}', tool, count(*), IF(failed, 'error', 'result'))
+        AS detail,
+    'Unless the tool is one to poll, make its answer say what to do differently, or have the reward charge for repeats.' AS advice
+FROM (
+    SELECT run, step, trajectory_id, turn, tool, status <> 'ok' AS failed, hash(arguments, result, error) AS exchange
+    FROM stored.tool_calls
+    ANTI JOIN (FROM stored.trajectories WHERE pruned) USING (run, trajectory_id)
+    WHERE status IN ('ok', 'error', 'timeout', 'unknown_tool') AND coalesce(error, result) IS NOT NULL
+)
+GROUP BY run, step, trajectory_id, tool, failed, exchange
+HAVING count(*) >= IF(failed, 3, 4)

@@ -1,0 +1,25 @@
+-- Right and wrong are the best and the worst reward of the step, as a reward function has no fixed scale.
+WITH groups AS (
+    SELECT
+        run, step, group_id, min(trajectory_id) AS trajectory_id, count(*) AS rollouts, count(reward) AS scored,
+        min(reward) AS low, max(reward) AS high, min(low) OVER steps AS worst, max(high) OVER steps AS best
+    FROM trajectories
+    WHERE NOT validate AND group_id IS NOT NULL AND (status = 'running' OR isfinite(reward))
+    GROUP BY run, step, group_id
+    WINDOW steps AS (PARTITION BY run, step)
+)
+SELECT
+    run, step, group_id, trajectory_id, 'info' AS severity,
+    CASE
+        WHEN IF(best > worst, low = best, low >= 1) THEN 'group_all_right'
+        WHEN IF(best > worst, low = worst, low <= 0) THEN 'group_all_wrong'
+        ELSE 'group_no_variance'
+    END AS kind,
+    format('All {} rollouts of this prompt got the reward {:.4g}, so under GRPO none has an advantage', rollouts, low) AS detail,
+    CASE kind
+        WHEN 'group_all_right' THEN 'If most groups are like this, the prompts have become too easy.'
+        WHEN 'group_all_wrong' THEN 'If most groups are like this, read a few: the prompts are too hard, or a tool or the scorer is broken.'
+        ELSE 'If most groups are like this, raise the temperature or make the reward finer.'
+    END AS advice
+FROM groups
+WHERE rollouts > 1 AND scored = rollouts AND low = high
