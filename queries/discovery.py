@@ -15,6 +15,10 @@ _HINT = "Give the directory of +rollscope.dir (by default ./rollscope-runs), or 
 def find_runs(directory: Path) -> dict[str, RunDirectory]:
     """Runs by name, which is `<project>/<experiment>`, or the whole path where two would share that."""
     try:
+        if directory.is_file():
+            from rollscope.queries.bundle import unpack
+
+            directory = unpack(directory)
         if not directory.is_dir():
             raise RunError(f"{directory} {'is not a directory' if directory.exists() else 'does not exist'}. {_HINT}")
         paths = _run_paths(directory.resolve())

@@ -1,21 +1,23 @@
 """Follows one run on disk, reading each byte once. It takes no lock, so it cannot hold up a writer."""
 
-import json
 import os
 import time
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
 import msgspec
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from rollscope.queries.sealed import SealedSegment
+from rollscope.queries.step_index import Step, StepIndex
+from rollscope.tracer.contents import StepContents, contents_of
 from rollscope.tracer.diagnosis import SILENT_AFTER
-from rollscope.tracer.journal import SegmentReader
+from rollscope.tracer.journal import READ_BYTES, SegmentReader
 from rollscope.tracer.layout import RunDirectory, SegmentId
-from rollscope.tracer.records import TABLES, Row, WriterStatus
+from rollscope.tracer.records import Row, SpanRow, WriterStatus
+from rollscope.tracer.tables import to_tables
 
 # A scribe reports a dead worker at once. When the scribe is gone too, as with its whole node, only time tells.
 LOST_AFTER = 600.0
@@ -25,11 +27,15 @@ MAX_CLOCK_ERROR = 3600.0
 WriterState = Literal["alive", "silent", "exited", "lost"]
 
 
+Tables = dict[str, pa.Table]
+
+
 @dataclass
 class Changes:
-    newly_sealed: list[SegmentId] = field(default_factory=list)
-    new_rows: dict[SegmentId, list[Row]] = field(default_factory=dict)
-    open_rows: dict[SegmentId, list[Row]] = field(default_factory=dict)  # all of them, not only the new
+    newly_sealed: list[SegmentId] = field(default_factory=list)  # of those whose journal was being read
+    new_rows: dict[SegmentId, Tables] = field(default_factory=dict)
+    open_rows: dict[SegmentId, Tables] = field(default_factory=dict)  # all of a segment's, if any has changed
+    has_new_files: bool = False
 
 
 @dataclass
@@ -37,49 +43,64 @@ class _Tail:
     reader: SegmentReader = field(default_factory=SegmentReader)
     offset: int = 0
     is_complete: bool = False
+    open_spans: set[tuple[Step, str, str]] = field(default_factory=set)  # with their ids and statuses
+    trajectories: set[str] = field(default_factory=set)
 
 
 class RunFollower:
     def __init__(self, directory: RunDirectory) -> None:
         self.directory = directory
         self.writers: dict[str, WriterStatus] = {}
-        self.parquet_files: dict[str, list[Path]] = defaultdict(list)
+        self.sealed: dict[SegmentId, SealedSegment] = {}
+        self.index = StepIndex()
         self._created_at = directory.manifest.stat().st_mtime
         self.clock_errors: dict[str, float] = {}  # how far each writer's clock is ahead of ours
         self._polled_at = 0.0
-        self._sealed: set[SegmentId] = set()
         self._tails: dict[SegmentId, _Tail] = {}
-        self._sealed_losses: Counter[tuple[str, str]] = Counter()
+        self._prune_log = self._read_prune_log()
 
     def poll(self) -> Changes:
         # The order matters. A writer says `exited` after its last record, and a segment is sealed before its journal
         # goes, so whatever one look misses, a later look finds.
         self._read_writers()
         changes = Changes()
-        journals = [segment for segment in self.directory.journal_segments() if segment not in self._sealed]
-        for segment in journals:
-            changes.new_rows[segment] = self._read_journal(segment)
+        for segment in self.directory.journal_segments():
+            if segment not in self.sealed and (rows := self._read_journal(segment)):
+                changes.new_rows[segment] = self._note_rows(segment, rows)
         for segment in self.directory.sealed_segments():
-            if segment not in self._sealed:
-                self._adopt_sealed(segment)
-                changes.new_rows.pop(segment, None)
-                changes.newly_sealed.append(segment)
+            if segment not in self.sealed:
+                self._adopt_sealed(segment, changes)
+        self._notice_pruning()
 
-        newest = dict(sorted([*self._sealed, *self._tails]))
+        newest = dict(sorted([*self.sealed, *self._tails]))
         for segment, tail in self._tails.items():
             is_newest = newest[segment.writer] == segment.number
             writer_is_gone = self.state_of(segment.writer) in ("exited", "lost")
             tail.is_complete = writer_is_gone or not is_newest
-            if is_newest:
-                changes.open_rows[segment] = tail.reader.open_rows(lost=writer_is_gone)
+            rows = tail.reader.open_rows(lost=writer_is_gone) if is_newest else []
+            if self._replace_open_spans(segment, rows):
+                changes.open_rows[segment] = self._note_rows(segment, rows, changes_steps=False)
         return changes
+
+    def unsealed_trajectories(self) -> set[str]:
+        """Those that have a row in a journal."""
+        return set().union(*(tail.trajectories for tail in self._tails.values()))
+
+    def last_steps_of(self, writers: Iterable[str]) -> set[Step]:
+        """The steps in each writer's newest segment, which is where its lost spans are."""
+        newest = dict(sorted([*self.sealed, *self._tails]))
+        return self.index.steps_in({SegmentId(writer, newest[writer]) for writer in writers if writer in newest})
 
     def last_activity(self) -> float:
         return max((status.heard_at for status in self.writers.values()), default=self._created_at)
 
     def losses(self) -> Counter[tuple[str, str]]:
         """Counts by writer and reason."""
-        losses = self._sealed_losses.copy()
+        losses: Counter[tuple[str, str]] = Counter()
+        for segment, sealed in self.sealed.items():
+            losses[segment.writer, _DAMAGED_JOURNAL] += sealed.contents.damaged
+            for name, rows in sealed.missing_rows.items():
+                losses[segment.writer, f"rows are missing because sealed/{segment}/{name} is damaged or gone"] += rows
         for segment, tail in self._tails.items():
             losses[segment.writer, _DAMAGED_JOURNAL] += tail.reader.damaged(complete=tail.is_complete)
         for writer, status in self.writers.items():
@@ -140,36 +161,64 @@ class RunFollower:
         self._polled_at = now
 
     def _read_journal(self, segment: SegmentId) -> list[Row]:
+        rows: list[Row] = []
         try:
-            with self.directory.journal(segment).open("rb") as file:
+            with self.directory.journal(segment).open("rb", buffering=0) as file:
                 tail = self._tails.setdefault(segment, _Tail())
                 file.seek(tail.offset)
-                data = file.read()
+                while data := file.read(READ_BYTES):
+                    tail.offset += len(data)
+                    rows += tail.reader.feed(data)
         except OSError as error:
-            if isinstance(error, FileNotFoundError) or self.directory.sealed(segment).exists():
-                return []  # It was sealed just now.
-            raise
-        tail.offset += len(data)
-        return tail.reader.feed(data)
+            if not (rows or isinstance(error, FileNotFoundError) or self.directory.sealed(segment).exists()):
+                raise  # Otherwise it was sealed just now, or the next look meets the error again.
+        return rows
 
-    def _adopt_sealed(self, segment: SegmentId) -> None:
-        folder = self.directory.sealed(segment)
-        self._sealed.add(segment)
-        self._tails.pop(segment, None)
+    def _note_rows(self, segment: SegmentId, rows: list[Row], *, changes_steps: bool = True) -> Tables:
+        tables = to_tables(rows, segment.writer)
+        steps = contents_of(tables).steps
+        self._tails[segment].trajectories.update(*(step.trajectories for step in steps))
+        self.index.add(segment, steps)
+        if changes_steps:
+            self.index.touch(steps)
+        return tables
+
+    def _replace_open_spans(self, segment: SegmentId, rows: list[Row]) -> bool:
+        """Returns whether they differ. One call that hangs must not make its step look new at every refresh."""
+        tail = self._tails[segment]
+        before = tail.open_spans
+        tail.open_spans = {(row.step, row.span_id, row.status) for row in rows if isinstance(row, SpanRow)}
+        changed = {step for step, _, _ in before ^ tail.open_spans}
+        self.index.touch(map(StepContents, changed))
+        return bool(changed)
+
+    def _adopt_sealed(self, segment: SegmentId, changes: Changes) -> None:
+        sealed = self.sealed[segment] = SealedSegment(self.directory.sealed(segment))
+        self.index.add(segment, sealed.contents.steps)
+        self.index.touch(sealed.contents.steps)
+        changes.has_new_files = True
+        if segment in self._tails:
+            self._replace_open_spans(segment, [])
+            del self._tails[segment]
+            changes.new_rows.pop(segment, None)
+            changes.newly_sealed.append(segment)
+
+    def _notice_pruning(self) -> None:
+        log = self._read_prune_log()
+        if log != self._prune_log:
+            # It only grows, by a line for each batch of steps. If it was removed, any step may have changed.
+            news = log.removeprefix(self._prune_log) if log.startswith(self._prune_log) else None
+            named = None if news is None else set(news.split())
+            self.index.touch(
+                StepContents(step) for step in [*self.index.versions] if named is None or str(step) in named
+            )
+            self._prune_log = log
+
+    def _read_prune_log(self) -> str:
         try:
-            summary = json.loads((folder / "segment.json").read_bytes())
-            row_counts = dict(summary["rows"])
-            self._sealed_losses[segment.writer, _DAMAGED_JOURNAL] += summary["damaged"]
-        except (OSError, ValueError, KeyError, TypeError):
-            row_counts = {path.stem: 1 for path in folder.glob("*.parquet")}
-        for table in TABLES.keys() & row_counts:
-            path = folder / f"{table}.parquet"
-            try:
-                pq.read_metadata(path)  # One cut-off file would otherwise fail every query.
-                self.parquet_files[table].append(path)
-            except (OSError, pa.ArrowException):
-                reason = f"rows are missing because sealed/{segment}/{path.name} is damaged or gone"
-                self._sealed_losses[segment.writer, reason] += row_counts[table]
+            return "".join(self.directory.prune_log.read_text("ascii", "replace").rpartition("\n")[:2])
+        except OSError:
+            return ""
 
 
 _DAMAGED_JOURNAL = "journal records were damaged or cut off"

@@ -26,9 +26,12 @@ def running_calls(store: Store, *, run: str | None = None, after: float | None =
     for name in store.runs if run is None else [run]:
         follower = store.runs[name]
         statuses = dict(follower.writers)
-        found = store.fetch("running_calls", OpenCall, run=name) if any(not s.exited for s in statuses.values()) else []
+        found = []
+        if any(not status.exited for status in statuses.values()):
+            found += store.fetch("running_calls", OpenCall, run=name, steps=())  # It reads no sealed file.
         if killed := follower.just_killed():
-            found += store.fetch("lost_calls", OpenCall, run=name, writers=killed)
+            steps = store.last_steps_of(name, killed)
+            found += store.fetch("lost_calls", OpenCall, run=name, steps=steps, writers=killed)
         by_writer = defaultdict(list)
         for call in found:
             by_writer[call.writer].append(call)

@@ -19,6 +19,8 @@ from rollscope.tracer.records import AnyRow, Row, SpanRow
 MAGIC = b"\xf5RS\xff"  # Not valid UTF-8, so recorded text cannot imitate the start of a frame.
 _HEADER = struct.Struct("<4sII")
 _LABEL = struct.Struct("<BQ")
+# Memory that is used again is far cheaper than memory that is new, so a journal is read in pieces of this size.
+READ_BYTES = 256 << 10
 
 encode_payload = msgspec.msgpack.Encoder().encode
 decode_row = msgspec.msgpack.Decoder(AnyRow).decode

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 FORMAT_VERSION = 1
+CONTENTS_FILE = "segment.json"
 # A writer names a blob without storing it again for at most this long, which tells `prune` when one is free to go.
 BLOB_MEMORY_SECONDS = 3600
 
@@ -35,6 +36,11 @@ class RunDirectory:
     @property
     def manifest(self) -> Path:
         return self.path / "run.json"
+
+    @property
+    def prune_log(self) -> Path:
+        """The steps whose files `prune` has replaced, so that readers know what to read again."""
+        return self.path / "prune.log"
 
     def journal(self, segment: SegmentId) -> Path:
         return self.path / "journal" / f"{segment}.journal"

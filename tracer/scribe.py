@@ -117,4 +117,6 @@ def main() -> None:
         os._exit(0)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
+    # pyarrow loads these if it can. That would cost more than sealing a segment does, and the scribe needs neither.
+    sys.modules.update(dict.fromkeys(("numpy", "pandas")))  # type: ignore[arg-type]
     Scribe(msgspec.json.decode(sys.argv[1], type=Assignment)).serve(sys.stdin.fileno(), sys.stdout.fileno())

@@ -13,7 +13,7 @@ from rollscope.tracer.losses import Losses, logger
 
 # Larger segments mean fewer files, and more for a reader to parse when it first opens a live run.
 SEGMENT_BYTES = 16 << 20
-SEGMENT_SECONDS = 3600
+SEGMENT_SECONDS = 6 * 3600
 # A living scribe writes its status twice a second. This leaves room for clocks that are off, and for a stalled disk.
 ORPHAN_SECONDS = 6 * 3600
 

@@ -4,9 +4,10 @@ import functools
 import typing
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Annotated, Any
 
-import numpy as np
+import msgspec
 import pyarrow as pa
 
 from rollscope.tracer.records import TABLES, Row
@@ -23,24 +24,27 @@ def schema(table: str) -> pa.Schema:
 
 def to_tables(rows: Iterable[Row], writer: str) -> dict[str, pa.Table]:
     """One table for each kind of row that is present."""
-    by_table = defaultdict(list)
+    by_class = defaultdict(list)
     for row in rows:
-        by_table[row.table].append(row)
-    return {table: _to_table(schema(table), members, writer) for table, members in by_table.items()}
+        by_class[type(row)].append(row)
+    return {members[0].table: _to_table(members, writer) for members in by_class.values()}
 
 
-def _to_table(columns: pa.Schema, rows: list[Row], writer: str) -> pa.Table:
-    arrays = [_to_array([getattr(row, name) for row in rows], columns.field(name).type) for name in columns.names[:-1]]
+def _to_table(rows: list[Row], writer: str) -> pa.Table:
+    columns = schema(rows[0].table)
+    values = zip(*map(msgspec.structs.astuple, rows), strict=True)
+    arrays = list(map(_to_array, values, columns.types))
     return pa.Table.from_arrays([*arrays, pa.repeat(writer, len(rows))], schema=columns)
 
 
-def _to_array(values: list[Any], kind: pa.DataType) -> pa.Array:
+def _to_array(values: tuple[Any, ...], kind: pa.DataType) -> pa.Array:
     if not pa.types.is_list(kind):
         return pa.array(values, kind)
-    offsets = np.cumsum([0, *(len(value or b"") for value in values)]) // kind.value_type.byte_width
+    width = kind.value_type.byte_width
+    offsets = [size // width for size in accumulate((len(value or b"") for value in values), initial=0)]
     packed = pa.py_buffer(b"".join(filter(None, values)))
-    items = pa.Array.from_buffers(kind.value_type, int(offsets[-1]), [None, packed])
-    missing = pa.array([value is None for value in values])
+    items = pa.Array.from_buffers(kind.value_type, offsets[-1], [None, packed])
+    missing = pa.array([value is None for value in values], pa.bool_())
     return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), items, mask=missing)
 
 

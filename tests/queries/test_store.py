@@ -126,6 +126,7 @@ def test_findings(recorder, run):
         "malformed_call": 1,
         "unknown_tool": 1,
         "dropped_call": 1,
+        "looping_call": 1,
         "cut_result": 1,
         "undelivered_result": 1,
         "undeclared_compression": 1,
