@@ -36,6 +36,16 @@ def recorder(run):
 
 
 @pytest.fixture(scope="session")
+def demo_model(tmp_path_factory):
+    """The demo's model, with weights."""
+    from rollscope.demo.model import build_model
+
+    directory = tmp_path_factory.mktemp("demo-model")
+    build_model(directory)
+    return directory
+
+
+@pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """A directory with a real byte-level tokenizer and a Qwen2 config, and no weights."""
     from rollscope.demo.model import build_tokenizer

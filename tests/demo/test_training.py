@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 import venv
 from collections import Counter, defaultdict
@@ -18,14 +17,13 @@ import pytest
 from playwright.sync_api import expect
 
 from rollscope.demo.job import Job
-from rollscope.demo.processes import Processes
 from rollscope.demo.runner import free_port, is_listening
 from support.browser import dashboard, needs_browser, open_page
 from support.runs import eventually, has_ended, rows, tuples
+from support.training import PPO, TRAINING_PATIENCE, assert_updates_are_the_trainers, train
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
-TRAINING_PATIENCE = 600
 MARKER = "ROLLSCOPE_TEST_MARKER"
 
 
@@ -150,6 +148,35 @@ def test_the_views_agree_with_verls_dump(trained):
     assert rows(run, "FROM losses") == []
 
 
+def test_advantages_are_grpos_and_the_audit_finds_nothing(trained):
+    run, _ = trained
+    query = """SELECT advantage, (reward - avg(reward) OVER g) / (stddev_samp(reward) OVER g + 1e-6) FROM trajectories
+               WHERE NOT validate WINDOW g AS (PARTITION BY group_id)"""
+    recorded, expected = zip(*tuples(run, query), strict=True)
+    assert any(expected)
+    assert recorded == pytest.approx(expected, abs=0.02)  # In float32, equal rewards leave a remainder.
+    assert rows(run, "FROM findings WHERE sequence IS NOT NULL OR token IS NOT NULL") == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("overrides", [[], PPO], ids=["grpo", "ppo"])
+def test_the_summarizer_trains(tmp_path, demo_model, overrides):
+    job = Job(tmp_path, "summarizer", demo_model, 2, free_port())
+    job.write_inputs()
+    # This model writes no summaries, so some of what it does write stands in for one.
+    loop = {"name": "mine", "_target_": "rollscope.integrations.verl.SummarizerAgentLoop"}
+    loop |= {"summary_pattern": r'"left"|I fell in', "max_context_compressions": 2}
+    (job.files / "loops.yaml").write_text(json.dumps([loop]))
+    train(job, ["actor_rollout_ref.rollout.agent.default_agent_loop=mine", *overrides])
+
+    assert_updates_are_the_trainers(job)
+    counts = {count for (count,) in tuples(job.run, "SELECT count(*) FROM segments GROUP BY trajectory_id")}
+    assert (min(counts), max(counts)) == (1, 3)
+    assert tuples(job.run, "SELECT DISTINCT kind FROM compressions") == [("summary",)]
+    assert tuples(job.run, "SELECT bool_or(advantages IS NOT NULL) FROM updates") == [(overrides == PPO,)]
+    assert rows(job.run, "FROM findings WHERE sequence IS NOT NULL OR token IS NOT NULL") == []
+
+
 def test_the_legacy_trainer_with_groups_split_between_workers_that_share_a_rate_limit(trained, tmp_path):
     job = Job(tmp_path, "legacy", trained[0].parent.parent / ".demo-model", 1, free_port())
     job.write_inputs()
@@ -162,10 +189,8 @@ def test_the_legacy_trainer_with_groups_split_between_workers_that_share_a_rate_
         "actor_rollout_ref.rollout.agent.num_workers=2",
         "actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent",
     ]
-    with tempfile.TemporaryDirectory(dir="/tmp") as scratch, Processes(job.files) as processes:
-        processes.start("lake", [sys.executable, "-m", "rollscope.demo.lake_server", str(job.lake_port), "0"])
-        verl = processes.start("verl", [*job.command(), *overrides], job.environment(Path(scratch)))
-        assert verl.wait(TRAINING_PATIENCE) == 0, processes.log("verl").read_text()[-5000:]
+    train(job, overrides)
+    assert_updates_are_the_trainers(job)
 
     expected = [
         (validate, round(line["score"], 5), line["output"].count("</tool_response>\nassistant\n") + 1)
