@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-long test-outside lint benchmark screenshots
+.PHONY: demo test test-quick test-long test-versions test-outside lint benchmark screenshots
 
 demo: .venv/.demo
 	$(BIN)/rollscope demo $(ARGS)
@@ -15,6 +15,9 @@ test-quick: .venv/.dev
 
 test-long: .venv/.dev
 	$(BIN)/pytest -m long $(ARGS)
+
+test-versions: .venv/.dev
+	$(BIN)/python tests/versions/run.py $(ARGS)
 
 # MCP servers that others wrote. They need npm, and each pins its own version of the MCP SDK.
 test-outside: .venv/.dev .venv/outside/.installed

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,11 @@ import hydra
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from verl.utils.import_utils import resolve_config_path
 
 from rollscope.integrations.errors import ConfigError, suggest
 from rollscope.integrations.files import read_config_text
 from rollscope.integrations.verl.context_managers import ContextManager, SlidingWindow, Summarizer, require_count
+from rollscope.integrations.verl.versions import resolve_config_path
 
 _PACKAGE = "rollscope.integrations.verl"
 _PATH_KEY = "actor_rollout_ref.rollout.agent.agent_loop_config_path"
@@ -86,8 +85,7 @@ def check_loop_config(config: Any, *, takes_several: bool | None = None) -> list
 
 
 def _read_entries(path: str) -> dict[str, Any]:
-    with suppress(FileNotFoundError):  # `read_config_text` says it better.
-        path = resolve_config_path(path)
+    path = resolve_config_path(path)
     try:
         entries = OmegaConf.create(read_config_text(Path(path), _PATH_KEY))
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
