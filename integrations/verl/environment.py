@@ -29,9 +29,10 @@ def install() -> None:
     wrap_method(ToolAgentLoop, "_handle_processing_tools_state", _end_when_done)
 
 
-def seed_of(create_kwargs: Mapping[str, Any]) -> int | None:
+def seed_of(create_kwargs: Mapping[str, Any], extra_info: Mapping[str, Any] | None = None) -> int | None:
+    """`extra_info` is that of the current rollout's row, unless it is given."""
     rollout = current_rollout()
-    extra_info = (rollout.dataset.get("extra_info") if rollout else None) or {}
+    extra_info = extra_info or (rollout.dataset.get("extra_info") if rollout else None) or {}
     seeds = (place.get("seed") for place in (create_kwargs, extra_info, extra_info.get("environment_context") or {}))
     return next((as_number(int, seed) for seed in seeds if seed is not None), None)
 
@@ -49,8 +50,24 @@ async def after_move(episode: Episode, call: ToolCall) -> tuple[float, dict[str,
     return reward, status
 
 
+async def with_first_observation(messages: list[Any], episode: Episode) -> tuple[list[Any], Fault | None]:
+    """It takes the place of `{observation}`, or is the user's message if the prompt has none."""
+    if not any(map(_has_placeholder, messages)):
+        if any(message["role"] != "system" for message in messages):
+            return messages, None
+        messages = [*messages, {"role": "user", "content": PLACEHOLDER}]
+    try:
+        await episode.start()
+        observation, failure = mask(json.dumps(episode.first_observation, ensure_ascii=False)), None
+    except Fault as fault:
+        observation, failure = f"Error: the environment did not start: {fault.summary}.", fault
+    filled = [
+        {**m, "content": m["content"].replace(PLACEHOLDER, observation)} if _has_placeholder(m) else m for m in messages
+    ]
+    return filled, failure
+
+
 async def _begin(original: Wrapper, loop: Any, agent_data: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Show the first observation in place of `{observation}`, or as the user's message if the prompt has none."""
     tools = getattr(agent_data, "_active_tools", loop.tools).values()
     gyms = [tool for tool in tools if getattr(tool, "is_environment", False)]
     if gyms and (rollout := current_rollout()):
@@ -58,20 +75,9 @@ async def _begin(original: Wrapper, loop: Any, agent_data: Any, /, *args: Any, *
         given = (((agent_data.tools_kwargs or {}).get(tool.name) or {}).get("create_kwargs") for tool in gyms)
         episode = gyms[0].episode(rollout.trajectory, next(filter(None, given), {}))
         rollout.environment_rewards[episode] = 0.0
-        messages = agent_data.messages
-        if all(message["role"] == "system" for message in messages) and not any(map(_has_placeholder, messages)):
-            messages = [*messages, {"role": "user", "content": PLACEHOLDER}]
-        if any(map(_has_placeholder, messages)):
-            try:
-                await episode.start()
-                observation = mask(json.dumps(episode.first_observation, ensure_ascii=False))
-            except Fault as fault:  # The first move tries again.
-                rollout.trajectory.note(environment_error=str(fault))
-                observation = f"Error: the environment did not start: {fault.summary}."
-            agent_data.messages = [
-                {**m, "content": m["content"].replace(PLACEHOLDER, observation)} if _has_placeholder(m) else m
-                for m in messages
-            ]
+        agent_data.messages, fault = await with_first_observation(agent_data.messages, episode)
+        if fault is not None:  # The first move tries again.
+            rollout.trajectory.note(environment_error=str(fault))
     return await original(loop, agent_data, *args, **kwargs)
 
 

@@ -2,37 +2,17 @@
 
 import json
 import re
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any
 
+from rollscope.integrations.verl.formats import CallFormat, Parse, Written
 from rollscope.tracer import ToolCall, Trajectory
 
-_NAME_IN_BROKEN_CALL = re.compile(r'"name"\s*:\s*"([^"\\]{1,200})"|<function=([^>\n]{1,200})>')
-
-
-@dataclass(frozen=True)
-class Block:
-    """The text between a parser's start and end tokens."""
-
-    body: str
-    is_closed: bool
-
-
-def find_blocks(text: str, start: str, end: str) -> list[Block]:
-    """A block runs from a start token to the first end token after it, as in verl's parsers."""
-    blocks = []
-    _, opened, rest = text.partition(start)
-    while opened:
-        body, closed, rest = rest.partition(end)
-        blocks.append(Block(body, bool(closed)))
-        _, opened, rest = rest.partition(start)
-    return blocks
-
-
-def call_delimiters(parser: Any) -> tuple[str, str] | None:
-    start, end = getattr(parser, "tool_call_start_token", None), getattr(parser, "tool_call_end_token", None)
-    return (start, end) if start and end and isinstance(start, str) and isinstance(end, str) else None
+# In JSON, in an attribute, or first in the call as in "call:search{", "functions.search:0" and "search<arg_key>".
+_NAME_IN_BROKEN_CALL = re.compile(
+    r'"name"\s*:\s*"([^"\\]{1,200})"|\A\s*name="([^"]{1,200})"'
+    r"|\A\s*(?:call:|functions\.)?([A-Za-z_][\w.-]{0,199})(?=\s*(?:[:{(<>]|\Z))"
+)
+_KIMI_ARGUMENTS = "<|tool_call_argument_begin|>"
 
 
 class Ledger:
@@ -41,32 +21,32 @@ class Ledger:
     def __init__(self, trajectory: Trajectory) -> None:
         self._trajectory = trajectory
         self._waiting: dict[int, Any] = {}  # verl's FunctionCall by position in the turn
+        self._discarded: dict[int, str] = {}  # by position, arguments that the parser could not read
         self._accounted: list[ToolCall] = []
         self._known_tools: set[str] | None = None
         self.is_parsed = False
         self.written = 0
         self.malformed = 0
 
-    async def enter(
-        self, parser: Any, text: str, calls: list[Any], schemas: Any, parse: Callable[[str], Awaitable[list[Any]]]
-    ) -> None:
-        """Take note of what the parser found in `text`. verl's parsers only log a block that they cannot read."""
+    def enter(self, calls: list[Any], schemas: Any) -> None:
+        """Take note of calls that the parser returned."""
         if schemas is not None:
             self._known_tools = {schema.function.name for schema in schemas}
-        delimiters = call_delimiters(parser)
-        blocks = find_blocks(text, *delimiters) if delimiters else []
-        remaining = list(calls)
-        if delimiters and len(blocks) > len(calls):
-            start, end = delimiters
-            for block in blocks:
-                found = len(await parse(start + block.body + end * block.is_closed)) if remaining else 0
-                if not found:
-                    self._record_malformed(block, end)
-                for call in remaining[:found]:
-                    self._expect(call)
-                del remaining[:found]
-        for call in remaining:
-            self._expect(call)
+        for call in calls:
+            self._waiting[self._next_position()] = call
+
+    async def reconcile(self, form: CallFormat, text: str, calls: list[Any], schemas: Any, parse: Parse) -> None:
+        """The same, and of the calls in `text` that it did not return. verl's parsers at most log those."""
+        written, remaining = form.find(text), list(calls)
+        if len(written) >= len(calls):
+            for item, count in zip(written, await _calls_from_each(written, text, len(calls), parse), strict=True):
+                if count:
+                    self._note_discarded_arguments(item)
+                    self.enter(remaining[:count], schemas)
+                    del remaining[:count]
+                else:
+                    self._record_malformed(item)
+        self.enter(remaining, schemas)
 
     def start(self, name: str, arguments: object, parsed: Any = None) -> ToolCall:
         """Record that a call runs. A loop that calls tools by itself does not say which `parsed` call this is."""
@@ -90,18 +70,24 @@ class Ledger:
                 is_unknown = self._known_tools is not None and parsed.name not in self._known_tools
                 call.fail(reason + " No tool has this name." * is_unknown, "dropped")
 
-    def _expect(self, call: Any) -> None:
-        self._waiting[self._next_position()] = call
-
-    def _record_malformed(self, block: Block, end_token: str) -> None:
-        name = _NAME_IN_BROKEN_CALL.search(block.body)
+    def _record_malformed(self, item: Written) -> None:
+        name = _NAME_IN_BROKEN_CALL.search(item.body)
         self.malformed += 1
-        with self._open(name and (name[1] or name[2]), block.body, self._next_position()) as call:
-            call.fail(_why_malformed(block, end_token), "malformed")
+        with self._open(name and name[name.lastindex or 0], item.body, self._next_position()) as call:
+            call.fail(_why_malformed(item), "malformed")
+
+    def _note_discarded_arguments(self, item: Written) -> None:
+        """verl's kimi parser keeps a call whose arguments it cannot read, and runs it with none."""
+        _, found, arguments = item.body.partition(_KIMI_ARGUMENTS)
+        if found and not isinstance(_read_json(arguments), dict):
+            self._discarded[self.written] = arguments
 
     def _open(self, name: str | None, arguments: object, position: int) -> ToolCall:
-        self._accounted.append(self._trajectory.tool_call(name, arguments, position=position))
-        return self._accounted[-1]
+        call = self._trajectory.tool_call(name, self._discarded.get(position, arguments), position=position)
+        if position in self._discarded:
+            call.span.add_event("arguments_discarded", {"message": "They are no JSON object, so the parser gave {}."})
+        self._accounted.append(call)
+        return call
 
     def _next_position(self) -> int:
         self.written += 1
@@ -115,14 +101,40 @@ def _has_arguments(parsed: Any, arguments: object) -> bool:
         return False
 
 
-def _why_malformed(block: Block, end_token: str) -> str:
-    if not block.is_closed:
-        return f"The call is never closed with {end_token}."
-    if not block.body.lstrip().startswith(("{", "[")):
-        return "The parser found no call in this block."
+async def _calls_from_each(written: list[Written], text: str, total: int, parse: Parse) -> list[int]:
+    """How many of the parser's `total` calls each written one gave.
+
+    The parser is asked again with the later ones cut out. Halving keeps that cheap for a model that repeats itself.
+    """
+
+    def up_to(count: int) -> str:
+        cuts = [0, *(edge for item in written[count:] for edge in (item.start, item.stop)), len(text)]
+        return "".join(text[start:stop] for start, stop in zip(cuts[::2], cuts[1::2], strict=True))
+
+    async def share(low: int, high: int, before: int, after: int) -> list[int]:
+        if after - before in (0, high - low) or high - low == 1:
+            return [(after - before) // (high - low)] * (high - low)
+        middle = (low + high) // 2
+        between = min(max(len(await parse(up_to(middle))), before), after)
+        return await share(low, middle, before, between) + await share(middle, high, between, after)
+
+    return await share(0, len(written), 0, total) if written else []
+
+
+def _read_json(text: str) -> Any:
+    """The value, or the error."""
     try:
-        call = json.loads(block.body)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
-        return f"Invalid JSON: {error}"
+        return error
+
+
+def _why_malformed(item: Written) -> str:
+    if item.missing_end:
+        return f"The call is never closed with {item.missing_end}."
+    if not item.body.lstrip().startswith(("{", "[")):
+        return "The parser found no call here."
+    if isinstance(call := _read_json(item.body), Exception):
+        return f"Invalid JSON: {call}"
     missing = [key for key in ("name", "arguments") if not isinstance(call, dict) or key not in call]
     return f'The call has no "{missing[0]}".' if missing else "The parser rejected this call."

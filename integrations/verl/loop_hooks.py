@@ -5,7 +5,7 @@ from typing import Any
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
 from verl.experimental.agent_loop.tool_agent_loop import AgentState
 
-from rollscope.integrations.verl.ledger import call_delimiters
+from rollscope.integrations.verl.formats import HOW_TO_DECLARE, CallFormat, declared_format, format_of, marker_id
 from rollscope.integrations.verl.patching import Wrapper
 from rollscope.integrations.verl.rollout import JobRecorder, Rollout, current_rollout, trace_client
 
@@ -25,8 +25,27 @@ async def extract_tool_calls(original: Wrapper, parser: Any, /, *args: Any, **kw
     with rollout.guard("the calls that the model wrote"):
         ids = args[0] if args else kwargs["responses_ids"]
         schemas = args[1] if len(args) > 1 else kwargs.get("tools")
-        await ledger.enter(parser, _decode(rollout, ids), outcome[1] or [], schemas, parse)
+        calls, form = outcome[1] or [], await format_of(parser, parse)
+        if form is None:
+            _report_blind_spot(rollout, parser)
+        if form is None or _all_were_parsed(form, parser.tokenizer, ids, calls):
+            ledger.enter(calls, schemas)
+        else:
+            await ledger.reconcile(form, _decode(rollout, ids), calls, schemas, parse)
     return outcome
+
+
+def _all_were_parsed(form: CallFormat, tokenizer: Any, ids: Any, calls: list[Any]) -> bool:
+    """The usual turn, seen without decoding it. One with no call is decoded, in case the model spelt a marker out."""
+    if not calls or form.call is not None or (start := marker_id(tokenizer, form.block[0])) is None:
+        return False
+    return isinstance(ids, list) and ids.count(start) == len(calls)
+
+
+def _report_blind_spot(rollout: Rollout, parser: Any) -> None:
+    losses, reason = rollout.trajectory.recorder.losses, f"{type(parser).__name__}'s malformed calls cannot be seen"
+    if reason not in losses.counts:
+        losses.add(reason, detail=HOW_TO_DECLARE)
 
 
 async def handle_generating(original: Wrapper, loop: Any, agent_data: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -45,8 +64,8 @@ async def _explain_ending(rollout: Rollout, loop: Any, agent_data: Any) -> None:
         trajectory.end_reason = "malformed_tool_call" if ledger.malformed else "answered"
         return
 
-    delimiters = call_delimiters(loop.tool_parser)
-    if delimiters is None or delimiters[0] in _decode(rollout, agent_data.response_ids):
+    form = declared_format(loop.tool_parser)
+    if form is None or form.find(_decode(rollout, agent_data.response_ids)):
         schemas = [tool.tool_schema for tool in getattr(agent_data, "_active_tools", loop.tools).values()]
         await loop.tool_parser.extract_tool_calls(agent_data.response_ids, schemas)
     if len(agent_data.response_mask) >= loop.response_length:

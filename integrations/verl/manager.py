@@ -1,18 +1,26 @@
-"""The one override: a manager whose workers record."""
+"""The one override, a manager whose workers record, and how any other manager is made to do the same."""
 
 import asyncio
 import copy
+import functools
 from typing import Any
 
-import ray
 from omegaconf import OmegaConf
 from verl.experimental.agent_loop import AgentLoopManager
 from verl.utils.ray_utils import auto_await
 
+from rollscope.integrations.actors import extend_actor
+from rollscope.integrations.errors import ConfigError
+from rollscope.integrations.verl import contract, trainer_hooks, versions
+from rollscope.integrations.verl.context_config import check_loop_config
 from rollscope.integrations.verl.options import TRAINER_KEY, pin_directory
+from rollscope.integrations.verl.patching import Wrapper
 from rollscope.integrations.verl.rollout import JobRecorder
 from rollscope.integrations.verl.shipping import start_shipping
+from rollscope.integrations.verl.sidecars import start_sidecars
 from rollscope.integrations.verl.worker import TracedAgentLoopWorker, numbered_rollouts
+from rollscope.integrations.vllm import parser_plugin
+from rollscope.tracer.losses import logger
 
 
 class TracedAgentLoopManager(AgentLoopManager):
@@ -21,39 +29,65 @@ class TracedAgentLoopManager(AgentLoopManager):
     +actor_rollout_ref.rollout.agent.agent_loop_manager_class=rollscope.integrations.verl.TracedAgentLoopManager
     """
 
-    worker_class: type = TracedAgentLoopWorker
-
-    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
-        config = copy.deepcopy(config)
-        pin_directory(config)
-        # It records no rollouts. Its status tells workers whether they see the run, and readers when the job ends.
-        self.recorder = JobRecorder(config).recorder
-        OmegaConf.update(config, TRAINER_KEY, self.recorder.writer, force_add=True)
-        super().__init__(config, *args, **kwargs)
-        self.agent_loop_workers_class = ray.remote(self.worker_class)
-
     @classmethod
     @auto_await
     async def create(cls, config: Any, *args: Any, **kwargs: Any) -> Any:
-        """Each trainer needs its own kind of manager, and only the config says which trainer is calling."""
-        if config.trainer.get("use_v1", False):
-            from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ
+        """Each trainer needs its own kind of manager, and none says which."""
+        parser_plugin.install()  # On verl 0.7 the manager starts the model servers.
+        for_trainer: Any = type(cls.__name__, (cls, versions.stock_manager(config, kwargs)), {})
+        return await super(TracedAgentLoopManager, for_trainer).create(config, *args, **kwargs)
 
-            from rollscope.integrations.verl.queue_worker import TracedQueueWorker
-
-            for_trainer: Any = type(cls.__name__, (cls, AgentLoopManagerTQ), {"worker_class": TracedQueueWorker})
-        else:
-            for_trainer = type(cls.__name__, (cls, _LegacyManager), {})
-        manager = await super(TracedAgentLoopManager, for_trainer).create(config, *args, **kwargs)
-        # Waiting for the workers also makes one that cannot start stop the job now, not at its first rollout.
-        spools = await asyncio.gather(*(worker.rollscope_spool.remote() for worker in manager.agent_loop_workers))
-        if any(spools):
-            await start_shipping(set(filter(None, spools)), manager.recorder.directory, manager.recorder.writer)
-        return manager
+    async def _init_agent_loop_workers(self) -> None:
+        await start_recorded_workers(lambda _: super(TracedAgentLoopManager, self)._init_agent_loop_workers(), self)
 
 
-class _LegacyManager(AgentLoopManager):
+async def start_recorded_workers(original: Wrapper, manager: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Around `_init_agent_loop_workers`, in the trainer's process. The workers keep their class, with ours on top."""
+    manager.agent_loop_workers_class = extend_actor(manager.agent_loop_workers_class, TracedAgentLoopWorker)
+    if TRAINER_KEY in manager.config:  # An override that calls `super()`, or both ways of switching rollscope on.
+        await original(manager, *args, **kwargs)
+        return
+
+    for warning in check_job(manager.config):
+        logger.warning("rollscope: %s", warning)
+    config = manager.config = copy.deepcopy(manager.config)
+    pin_directory(config)
+    # It records no rollouts. Its status tells workers whether they see the run, and readers when the job ends.
+    recorder = manager.rollscope_recorder = JobRecorder(config).recorder
+    start_sidecars(config, recorder)
+    trainer_hooks.install(recorder)
+    OmegaConf.update(config, TRAINER_KEY, recorder.writer, force_add=True)
+    _number_rollouts_before_they_are_split()
+    await original(manager, *args, **kwargs)
+
+    if not all(hasattr(worker, "rollscope_spool") for worker in manager.agent_loop_workers):
+        raise ConfigError(
+            f"{type(manager).__name__} does not make its workers from self.agent_loop_workers_class, so nothing would "
+            "be recorded. Have it do so, or derive its workers from rollscope.integrations.verl.TracedAgentLoopWorker."
+        )
+    # Waiting for the workers also makes one that cannot start stop the job now, not at its first rollout.
+    spools = await asyncio.gather(*(worker.rollscope_spool.remote() for worker in manager.agent_loop_workers))
+    if any(spools):
+        await start_shipping(set(filter(None, spools)), recorder.directory, recorder.writer)
+
+
+def check_job(config: Any) -> list[str]:
+    """Raise `ConfigError` if this job cannot be recorded on this verl. Returns warnings."""
+    contract.check()
+    warnings = check_loop_config(config, takes_several=versions.uses_v1_trainer(config))
+    return [*filter(None, [versions.caveat()]), *warnings]
+
+
+@functools.cache
+def _number_rollouts_before_they_are_split() -> None:
+    """Only the legacy trainer's manager needs it, and the V1 trainer's never calls this method."""
+    split_among_workers = AgentLoopManager.generate_sequences
+
     @auto_await
-    async def generate_sequences(self, prompts: Any) -> Any:
+    async def generate_sequences(self: Any, prompts: Any) -> Any:
+        if TRAINER_KEY not in self.config:
+            return await split_among_workers(self, prompts)
         with numbered_rollouts(prompts):
-            return await super().generate_sequences(prompts)
+            return await split_among_workers(self, prompts)
+
+    AgentLoopManager.generate_sequences = generate_sequences

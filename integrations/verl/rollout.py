@@ -9,6 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from rollscope.integrations.verl.attempts import may_resume, recording_attempts
 from rollscope.integrations.verl.ledger import Ledger
 from rollscope.integrations.verl.options import TRAINER_KEY, Options, create_run, spool_of
 from rollscope.tracer import Recorder, Trajectory
@@ -90,10 +91,10 @@ def trace_client(client: Any) -> None:
     """Record `client.generate` for the rollouts of this process. It stays the same object, of the same class."""
     generate = getattr(client, "generate", None)
     if generate is not None and getattr(generate, "func", None) is not _traced_generate:
-        client.generate = functools.partial(_traced_generate, generate)
+        client.generate = functools.partial(_traced_generate, generate, may_resume(type(client)))
 
 
-async def _traced_generate(generate: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any) -> Any:
+async def _traced_generate(generate: Callable[..., Awaitable[Any]], resumes: bool, /, *args: Any, **kwargs: Any) -> Any:
     rollout = current_rollout()
     if rollout is None:
         return await generate(*args, **kwargs)
@@ -104,7 +105,11 @@ async def _traced_generate(generate: Callable[..., Awaitable[Any]], /, *args: An
     request |= {key: value for key, value in kwargs.items() if key not in _REPEATED_MEDIA}
     prompt_ids, sampling_params = request.pop("prompt_ids", None), request.pop("sampling_params", None)
     with rollout.trajectory.turn(prompt_ids, sampling_params, request=request) as turn:
-        output = await generate(*args, **kwargs)
+        if resumes:
+            with recording_attempts(turn):
+                output = await generate(*args, **kwargs)
+        else:
+            output = await generate(*args, **kwargs)
         with rollout.guard("a server's reply"):
             reply = _fields(output)
             turn.generated(reply.pop("token_ids"), reply.pop("log_probs", None), **reply)

@@ -9,10 +9,10 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from verl.tools import tool_registry
 
 from rollscope.integrations.errors import ConfigError, suggest
 from rollscope.integrations.files import read_config_text
+from rollscope.integrations.verl import versions
 
 _OURS = "rollscope.integrations.verl"
 _REMOVED_CLASSES = {
@@ -25,10 +25,11 @@ _MCP_KEYS = ("mcp_servers_config_path", "tool_selected_list")
 @functools.cache
 def accept_mcp_entries() -> None:
     """Both the worker and the dataset load their tools through this function of verl's."""
-    load_native = tool_registry.initialize_tools_from_config
-    tool_registry.initialize_tools_from_config = functools.wraps(load_native)(
-        lambda path: load_tools(path, load_native)
-    )
+    load_native = versions.tool_registry().initialize_tools_from_config
+    if not hasattr(load_native, "accepts_mcp"):  # Importing the registry may itself have led here.
+        loader: Any = functools.wraps(load_native)(lambda path: load_tools(path, load_native))
+        loader.accepts_mcp = True
+        versions.replace_tool_loader(loader)
 
 
 def load_tools(path: str | Path, load_native: Callable[[Any], list[Any]]) -> list[Any]:
@@ -39,17 +40,20 @@ def load_tools(path: str | Path, load_native: Callable[[Any], list[Any]]) -> lis
     tools: dict[str, Any] = {}
     for index, entry in enumerate(entries):
         where = f"{path}: tools[{index}]"
-        if is_mcp(entry):
-            tool_class, configs = mcp_tool_configs(entry, where)
-            loaded = [tool_class(config=config, tool_schema=None) for config in configs]
-        else:  # Its interpolations are resolved already.
-            loaded = load_native(io.StringIO(yaml.safe_dump({"tools": [entry]}, sort_keys=False).replace("${", "\\${")))
-        for tool in loaded:
+        for tool in load_entry(entry, where, load_native):
             if tools.setdefault(tool.name, tool) is not tool:
                 raise ConfigError(
                     f"{where} offers {tool.name}, as an earlier entry does. Drop one with mcp.tool_selected_list."
                 )
     return list(tools.values())
+
+
+def load_entry(entry: dict[str, Any], where: str, load_native: Callable[[Any], list[Any]]) -> list[Any]:
+    if is_mcp(entry):
+        tool_class, configs = mcp_tool_configs(entry, where)
+        return [tool_class(config=config, tool_schema=None) for config in configs]
+    # Its interpolations are resolved already.
+    return load_native(io.StringIO(yaml.safe_dump({"tools": [entry]}, sort_keys=False).replace("${", "\\${")))
 
 
 def read_entries(path: Path) -> list[dict[str, Any]]:

@@ -7,9 +7,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from verl.tools.function_tool import normalize_function_tool_return
 from verl.tools.schemas import ToolResponse
 
+from rollscope.integrations.verl import versions
 from rollscope.integrations.verl.deadline import DeadlineExceeded, within_deadline
 from rollscope.integrations.verl.patching import Wrapper
 from rollscope.integrations.verl.rollout import Rollout, current_rollout
@@ -55,7 +55,7 @@ async def call_tool(original: Wrapper, loop: Any, /, *args: Any, **kwargs: Any) 
 
 def _explain_unreached(call: ToolCall, parsed: Any, tools: Any, outcome: Any) -> None:
     text = outcome[0].text or ""
-    if parsed.name not in tools and text.startswith("Unknown function"):
+    if parsed.name not in tools and text.startswith(versions.UNKNOWN_TOOL):
         call.fail(text, "unknown_tool")
         return
     try:
@@ -145,6 +145,8 @@ def record_outcome(call: ToolCall, outcome: Any) -> None:
 
 
 def _record_function_outcome(call: ToolCall, returned: Any) -> None:
+    from verl.tools.function_tool import normalize_function_tool_return  # since verl 0.8
+
     try:
         outcome = normalize_function_tool_return(returned)
     except Exception as error:  # verl is about to hit the same error, and to tell only the model.

@@ -1,0 +1,133 @@
+"""What happens in the process that launches a job, before it starts Ray. `preflight` decides whether it does."""
+
+import functools
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from rollscope.integrations.errors import ConfigError
+
+EXTERNAL_MODULES = "VERL_USE_EXTERNAL_MODULES"
+OPT_IN = "rollscope.integrations.verl.record_all"
+
+
+@functools.cache
+def install() -> None:
+    wrapt.register_post_import_hook(_check_with_verls_validation, "verl.utils.config")
+    wrapt.register_post_import_hook(_pass_modules_on_to_ray, "verl.trainer.constants_ppo")
+    wrapt.register_post_import_hook(_honour_the_override, "verl.experimental.fully_async_policy")
+
+
+def check(config: Any) -> None:
+    from omegaconf import OmegaConf
+
+    from rollscope.integrations.verl import options, preflight
+    from rollscope.integrations.vllm import parser_plugin
+
+    def tell_every_process(flag: str) -> None:
+        OmegaConf.update(config, f"ray_kwargs.ray_init.runtime_env.env_vars.{flag}", "1", force_add=True)
+
+    rollout = config.actor_rollout_ref.rollout
+    plugin = parser_plugin.engine_settings(rollout).get("tool_parser_plugin")
+    if plugin and rollout.get("name") == "vllm":
+        parser_plugin.check_file(plugin)
+        tell_every_process(preflight.HAS_PARSER_PLUGIN)
+
+    concerns_us = OPT_IN in sys.modules or "rollscope" in config or _manager_name(config).startswith("rollscope.")
+    if concerns_us and is_recorded(config):
+        from rollscope.integrations.verl import manager, sidecars
+
+        for warning in manager.check_job(config):
+            print(f"rollscope: {warning}")
+        sidecars.check_sidecars(options.Options.from_config(config))
+        print(f"rollscope: recording to {options.create_run(config)}", flush=True)
+        options.pin_directory(config)
+        if _check_mcp_tools(rollout.multi_turn.tool_config_path):
+            tell_every_process(preflight.HAS_MCP_TOOLS)
+    elif "rollscope" in config:
+        options.create_run(config)
+        options.pin_directory(config)
+        print(f"rollscope: to record every rollout, {how_to_record(config)}")
+
+
+def is_recorded(config: Any) -> bool:
+    from rollscope.integrations.verl import versions
+    from rollscope.integrations.verl.manager import TracedAgentLoopManager
+
+    if OPT_IN in sys.modules:
+        return True
+    try:
+        return issubclass(versions.load(_manager_name(config)), TracedAgentLoopManager)
+    except (ImportError, AttributeError, TypeError, ValueError):  # verl reports a name that leads nowhere.
+        return False
+
+
+def how_to_record(config: Any) -> str:
+    from rollscope.integrations.verl.options import MANAGER, MANAGER_KEY
+
+    return f"set {EXTERNAL_MODULES}={OPT_IN}" if _manager_name(config) else f"add +{MANAGER_KEY}={MANAGER}"
+
+
+def _manager_name(config: Any) -> str:
+    return str(config.actor_rollout_ref.rollout.agent.get("agent_loop_manager_class") or "")
+
+
+def _check_mcp_tools(path: str | None) -> bool:
+    """Reach the job's MCP servers, and return whether it has any."""
+    from rollscope.integrations.verl.tool_config import is_mcp, mcp_tool_configs, read_entries
+    from rollscope.integrations.verl.versions import resolve_config_path
+
+    if not path:
+        return False
+    path = resolve_config_path(path)
+    mcp_entries = {index: entry for index, entry in enumerate(read_entries(Path(path))) if is_mcp(entry)}
+    for index, entry in mcp_entries.items():
+        mcp_tool_configs(entry, f"{path}: tools[{index}]")
+    return bool(mcp_entries)
+
+
+def _check_with_verls_validation(module: Any) -> None:
+    validate_config = module.validate_config
+
+    @functools.wraps(validate_config)
+    def validate_and_check(config: Any, *args: Any, **kwargs: Any) -> Any:
+        import ray
+
+        try:
+            check(config)
+        except ConfigError as error:
+            if ray.is_initialized():  # verl 0.7 and 0.8 validate in an actor, whose exit would hide the message.
+                raise
+            raise SystemExit(f"rollscope: {error}") from None
+        return validate_config(config, *args, **kwargs)
+
+    module.validate_config = validate_and_check
+
+
+def _pass_modules_on_to_ray(module: Any) -> None:
+    """On a cluster that is already up, the trainer's process does not inherit the launching shell's variables."""
+    verls_runtime_env = module.get_ppo_ray_runtime_env
+
+    @functools.wraps(verls_runtime_env)
+    def runtime_env(*args: Any, **kwargs: Any) -> Any:
+        result, modules = verls_runtime_env(*args, **kwargs), os.environ.get(EXTERNAL_MODULES, "")
+        submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
+        # Ray refuses a variable that `ray job submit` has set already.
+        if "rollscope.integrations." in modules and EXTERNAL_MODULES not in (submitted.get("env_vars") or {}):
+            result["env_vars"][EXTERNAL_MODULES] = modules
+        return result
+
+    module.get_ppo_ray_runtime_env = runtime_env
+
+
+def _honour_the_override(_: ModuleType) -> None:
+    """`fully_async_policy` ignores the manager that it is given, which would leave the run empty."""
+    if OPT_IN not in sys.modules and any("TracedAgentLoopManager" in argument for argument in sys.argv[1:]):
+        os.environ[EXTERNAL_MODULES] = ",".join(filter(None, [os.environ.get(EXTERNAL_MODULES), OPT_IN]))
+        importlib.import_module(OPT_IN)

@@ -1,0 +1,1 @@
+"""vLLM, as verl runs it. See docs/vllm.md."""
