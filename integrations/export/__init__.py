@@ -1,1 +1,1 @@
-"""Sends what a run holds to other systems. Exports read the record, so they cannot slow training. See docs/export.md."""
+"""Sends runs to other systems. Exports read the record, so they cannot slow training. See docs/export.md."""

@@ -15,6 +15,7 @@ GRPC_PORT, HTTP_PORT = 4317, 4318
 WEAVE_CLOUD = "https://trace.wandb.ai"
 WEAVE_PATH = "/agents/otel/v1/traces"
 LAST_STEP = 2**63 - 1
+SMALLEST_REQUEST = 4096
 
 _EXTRAS = {"otlp": "opentelemetry.exporter.otlp.proto.http", "wandb": "wandb"}
 
@@ -112,6 +113,11 @@ def weave_entity(entity: str | None = None) -> str:
     if found := entity or _variable("WANDB_ENTITY"):
         return found
     raise ConfigError("Weave drops spans that name no team or user. Set WANDB_ENTITY, or pass --entity.")
+
+
+def project_of(run: str) -> str:
+    """verl's project, from a run's name, without the characters that W&B refuses."""
+    return re.sub(r"[\\#?%:]", "_", ["", *run.split("/")][-2]) or "rollscope"
 
 
 def _with_path(url: str, path: str) -> str:

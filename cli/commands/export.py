@@ -1,0 +1,270 @@
+"""rollscope export"""
+
+import functools
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rollscope.cli.common import BadInput, after_option, directory_argument, open_store
+from rollscope.cli.progress import Progress
+from rollscope.integrations.errors import ConfigError, suggest
+from rollscope.integrations.export import following, settings
+from rollscope.queries import QueryError, RunError
+from rollscope.queries.selection import Selection, finding_filters
+from rollscope.queries.stuck import confirm_silence
+from rollscope.tracer.sizes import parse_size
+from rollscope.tracer.text import one_line
+
+Command = Callable[..., None]
+
+RETRY_SECONDS = 120.0
+LIVE_PROGRESS_SECONDS = 600.0  # A sidecar writes to the training log.
+
+
+@click.group()
+def export() -> None:
+    """Send runs to Jaeger or another OTLP receiver, to Weave or W&B, or into one file."""
+
+
+def _with(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+def _finding(name: str) -> str:
+    if name not in finding_filters():
+        raise ValueError(f"{name!r} is no kind of finding. {suggest(name, finding_filters())}")
+    return name
+
+
+_filters = _with(
+    directory_argument,
+    click.option(
+        "--step", "steps", multiple=True, type=settings.parse_steps, metavar="N|A-B", help="Only these steps."
+    ),
+    click.option(
+        "--status", "statuses", multiple=True, type=click.Choice(settings.STATUSES), help="Only rollouts that ended so."
+    ),
+    click.option(
+        "--finding",
+        "findings",
+        multiple=True,
+        type=_finding,
+        metavar="KIND",
+        help="Only rollouts with a finding of this kind or severity. `any` is every error and warning.",
+    ),
+    click.option("--trajectory", "trajectories", multiple=True, metavar="ID", help="Only this rollout."),
+)
+_service_options = _with(
+    _filters,
+    click.option("--follow", is_flag=True, help="Keep sending what is new, until Ctrl-C."),
+    click.option("--no-content", is_flag=True, help="Leave out prompts, replies, arguments, results and error texts."),
+    after_option,
+    click.option("--again", is_flag=True, help="Forget what was sent there before."),
+    click.option("--state", type=Path, metavar="DIR", help="Where to note what was sent.  [default: in the run]"),
+    click.option("--health-file", type=Path, metavar="FILE", help="Touch this file whenever there is progress."),
+    click.option("--job", hidden=True, help="Stop following when this writer has exited."),
+)
+_request_options = _with(
+    click.option(
+        "--max-request-size",
+        type=parse_size,
+        default="3MiB",
+        show_default=True,
+        metavar="SIZE",
+        help="It is also lowered when the receiver asks for that.",
+    ),
+    click.option(
+        "--retry-for",
+        type=click.FloatRange(0),
+        metavar="SECONDS",
+        help=f"How long to wait for a receiver that is away.  [default: {RETRY_SECONDS:g}, once it has been reached]",
+    ),
+)
+_project_options = _with(
+    click.option("--entity", envvar="WANDB_ENTITY", show_envvar=True, help="The W&B team or user."),
+    click.option("--project", help="The W&B project.  [default: the run's project]"),
+)
+
+
+@export.command()
+@click.option(
+    "--endpoint",
+    metavar="URL",
+    envvar="ROLLSCOPE_OTLP_ENDPOINT",
+    help="The receiver.  [default: OTEL_EXPORTER_OTLP_ENDPOINT, else localhost]",
+)
+@click.option(
+    "--protocol",
+    type=click.Choice([*settings.PROTOCOLS, "http"]),
+    help="[default: OTEL_EXPORTER_OTLP_PROTOCOL, else grpc for port 4317, else http/protobuf]",
+)
+@_service_options
+@_request_options
+def otlp(endpoint: str | None, protocol: str | None, **options: Any) -> None:
+    """Send spans to Jaeger or any OTLP receiver. It carries on from where the last export stopped."""
+    with _clear_errors():
+        _export_spans(settings.otlp_destination(endpoint, protocol), None, **options)
+
+
+@export.command()
+@click.option(
+    "--endpoint", metavar="URL", envvar="ROLLSCOPE_WEAVE_ENDPOINT", help=f"{settings.WEAVE_CLOUD} for W&B's cloud."
+)
+@_project_options
+@_service_options
+@_request_options
+def weave(endpoint: str | None, entity: str | None, project: str | None, **options: Any) -> None:
+    """Send spans to Weave's agent view. The key comes from WANDB_API_KEY."""
+    with _clear_errors():
+        destination, team = settings.weave_destination(endpoint), settings.weave_entity(entity)
+        _export_spans(
+            destination,
+            lambda run: {"wandb.entity": team, "wandb.project": project or settings.project_of(run)},
+            **options,
+        )
+
+
+@export.command()
+@click.option("--mode", type=click.Choice(settings.WANDB_MODES), help="[default: WANDB_MODE, else offline]")
+@_project_options
+@click.option("--group", envvar="WANDB_RUN_GROUP", show_envvar=True, help="[default: the experiment's name]")
+@click.option("--samples", type=click.IntRange(0, 1000), default=8, show_default=True, help="Rollouts for each step.")
+@_service_options
+def wandb(
+    mode: str | None, entity: str | None, project: str | None, group: str | None, samples: int, **options: Any
+) -> None:
+    """Log metrics, tables of rollouts and alerts to a W&B run of its own, in verl's group."""
+    with _clear_errors():
+        settings.require_extra("wandb")
+        from rollscope.integrations.export.wandb_runs import WandbExport, WandbTarget
+
+        task = _Task.of(**options)
+        mode = mode or ("online" if os.environ.get("WANDB_MODE") == "online" else "offline")
+        logger = WandbExport(WandbTarget(mode, entity, project, group), task.plan, samples)
+        try:
+            task.run(logger)
+        finally:
+            logger.close()
+        click.echo(one_line(logger.summary()))
+
+
+@export.command()
+@click.option("--output", "-o", type=Path, metavar="FILE", required=True, help="The file to write.")
+@click.option("--force", is_flag=True, help="Replace FILE if it exists.")
+@_filters
+def duckdb(directory: Path, output: Path, force: bool, **filters: Any) -> None:
+    """Write one file for a bug report. Plain DuckDB opens it, and so does every rollscope command."""
+    from rollscope.queries.bundling import write_bundle
+
+    if output.exists() and not (force and output.is_file()):
+        raise BadInput(f"{output} exists. Name another file, or replace it with --force.")
+    progress = Progress()
+    with _clear_errors():
+        rollouts = write_bundle(open_store(directory), Selection(**filters), output, progress.show)
+    progress.clear()
+    click.echo(one_line(f"Wrote {rollouts:,} rollouts to {output} ({output.stat().st_size / 1e6:,.1f} MB)."))
+
+
+def _export_spans(
+    destination: settings.Destination,
+    weave: Callable[[str], dict[str, str]] | None,
+    max_request_size: int,
+    retry_for: float | None,
+    **options: Any,
+) -> None:
+    settings.require_extra("otlp")
+    from rollscope.integrations.export.sender import Sender
+    from rollscope.integrations.export.traces import TraceExport
+
+    if max_request_size < settings.SMALLEST_REQUEST:
+        raise BadInput(f"--max-request-size must be at least {settings.SMALLEST_REQUEST} bytes.")
+    task = _Task.of(**options)
+    sender = Sender(
+        destination,
+        max_bytes=max_request_size,
+        retry_for=RETRY_SECONDS if retry_for is None else retry_for,
+        is_known=task.follow or retry_for is not None,
+        warn=task.plan.warn,
+    )
+    spans = TraceExport(sender, task.plan, weave)
+    try:
+        task.run(spans)
+    finally:
+        sender.close()
+    click.echo(one_line(spans.summary()))
+    if sender.rejected:
+        raise SystemExit(1)
+
+
+@dataclass(frozen=True)
+class _Task:
+    """An export to a service, as the shared options describe it."""
+
+    directory: Path
+    plan: following.Plan
+    follow: bool
+    job: str | None
+    progress: Progress
+
+    @classmethod
+    def of(
+        cls,
+        directory: Path,
+        follow: bool,
+        job: str | None,
+        no_content: bool,
+        after: float | None,
+        again: bool,
+        state: Path | None,
+        health_file: Path | None,
+        **filters: Any,
+    ) -> "_Task":
+        progress = Progress(LIVE_PROGRESS_SECONDS) if job else Progress()
+        prefix = "rollscope: " * bool(job)
+
+        def advance(text: str) -> None:
+            if text:
+                progress.show(prefix + text)
+            if health_file:
+                with suppress(OSError):  # Whoever checks it will see.
+                    health_file.touch()
+
+        plan = following.Plan(
+            Selection(**filters),
+            not no_content,
+            after,
+            state,
+            again,
+            lambda text: progress.warn(prefix + text),
+            advance,
+        )
+        return cls(directory, plan, follow, job, progress)
+
+    def run(self, export: following.Export) -> None:
+        try:
+            if self.follow:
+                if not self.directory.expanduser().exists():
+                    open_store(self.directory)  # An empty folder may get a run later, but this is a typo.
+                signal.signal(signal.SIGTERM, signal.default_int_handler)
+                with suppress(KeyboardInterrupt):
+                    following.follow(self.directory, export, self.plan, self.job)
+            else:
+                store = open_store(self.directory)
+                confirm_silence(store)
+                export.catch_up(store, is_last=True)
+        finally:
+            self.progress.clear()
+
+
+@contextmanager
+def _clear_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, following.Outage, RunError, QueryError) as error:
+        raise BadInput(str(error).splitlines()[0]) from None

@@ -1,0 +1,58 @@
+"""The text of prompts and replies, and its shape as GenAI messages."""
+
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+from rollscope.tracer.layout import RunDirectory
+from rollscope.tracer.secrets import mask
+from rollscope.tracer.vocabulary import Vocabulary
+
+# ChatML's and Llama 3's. Under any other template a prompt stays one message.
+_ROLE = re.compile(r"<\|im_start\|>(\w+)\n|<\|start_header_id\|>(\w+)<\|end_header_id\|>\n\n")
+_CLOSERS = ("<|im_end|>", "<|eot_id|>", "<|begin_of_text|>")
+
+
+def text_of(run: RunDirectory, tokenizer: str | None, ids: list[int] | None, text: str | None) -> str | None:
+    """None if the run has neither the text nor a tokenizer. Unlike stored text, ids can still spell a credential."""
+    if text is None and ids is not None and tokenizer and tokenizer.isalnum():
+        vocabulary = _vocabulary(run.asset("tokenizers", tokenizer))
+        return vocabulary and mask(vocabulary.decode(ids))
+    return text
+
+
+@functools.lru_cache(maxsize=4)
+def _vocabulary(path: Path) -> Vocabulary | None:
+    try:
+        return Vocabulary(path.read_text(encoding="utf-8"))
+    except Exception:  # `tokenizers` raises the bare class for a file that it cannot parse.
+        return None
+
+
+def split_roles(prompt: str, first_role: str) -> list[tuple[str, str]]:
+    """Each message's role and text. Empty ones, such as the opening of the reply, are left out."""
+    opening, *rest = _ROLE.split(prompt)
+    messages = [(first_role, opening), *((a or b, text) for a, b, text in zip(*[iter(rest)] * 3, strict=True))]
+    return [
+        ("tool" if role == "ipython" or text.startswith("<tool_response>") else role, body)
+        for role, text in messages
+        if (body := without_closer(text)).strip()
+    ]
+
+
+def without_closer(text: str) -> str:
+    trimmed = text.rstrip("\n")
+    return next((trimmed.removesuffix(closer) for closer in _CLOSERS if trimmed.endswith(closer)), text)
+
+
+def message(role: str, text: str, **more: str) -> dict[str, Any]:
+    part = {"type": "tool_call_response", "response": text} if role == "tool" else {"type": "text", "content": text}
+    return {"role": role, "parts": [part], **more}
+
+
+def shorten(text: str, limit: int | None) -> str:
+    """Both ends stay, because an error or an answer tends to come last."""
+    if limit is None or len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}[… {len(text) - limit // 2 * 2:,} characters cut …]{text[len(text) - limit // 2 :]}"

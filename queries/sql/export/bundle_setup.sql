@@ -1,0 +1,3 @@
+CREATE SCHEMA stored;
+CREATE SCHEMA bundle;
+CREATE TABLE bundle.files (run TEXT, path TEXT, content BLOB);

@@ -1,0 +1,3 @@
+SELECT trajectory_id, span_id, kind, status = 'running' AS is_open, started_at IS NOT NULL AS is_timed
+FROM spans
+WHERE run = $run AND step IS NOT DISTINCT FROM $step

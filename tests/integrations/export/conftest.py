@@ -1,0 +1,34 @@
+import os
+import shutil
+
+import pytest
+
+from support.exported import record_sample_run
+from support.receivers import Receiver
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith(("OTEL_", "WANDB_", "WF_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture(scope="session")
+def _sample(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("sample") / "run"
+    return directory, record_sample_run(directory)
+
+
+@pytest.fixture
+def rollouts(_sample, run):
+    """Puts the sample at `run`, and gives its rollouts' ids."""
+    shutil.copytree(_sample[0], run)
+    return _sample[1]
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver

@@ -1,0 +1,322 @@
+import json
+import signal
+import sys
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+
+from rollscope.integrations.errors import ConfigError
+from rollscope.integrations.export import sender
+from rollscope.integrations.export.settings import SMALLEST_REQUEST, otlp_destination
+from rollscope.integrations.export.spans import SpanBuilder
+from rollscope.queries.export_spans import SpanRecord
+from rollscope.tracer import Recorder, raw
+from support import exported
+from support.exported import invoke, received_spans, record_search, recorded_spans, running
+from support.receivers import PROTOCOLS, Answer, Receiver, checked_spans
+from support.runs import eventually
+
+SPANS = 23
+both_protocols = pytest.mark.parametrize("protocol", PROTOCOLS)
+
+
+@pytest.fixture(autouse=True)
+def _hurry(monkeypatch):
+    monkeypatch.setattr(sender, "FIRST_PAUSE", 0.01)
+
+
+def export(run, receiver, *options, **keywords):
+    return invoke("export", "otlp", run, *receiver.arguments, *options, **keywords)
+
+
+def the_one_line(result):
+    assert result.exit_code == 2, result.output
+    (line,) = result.output.splitlines()
+    return line
+
+
+@both_protocols
+def test_a_run_arrives_whole_and_once(run, rollouts, protocol):
+    with Receiver(protocol) as receiver:
+        first, second = export(run, receiver), export(run, receiver)
+        assert received_spans(receiver) == recorded_spans(run)
+        assert f"Sent {SPANS} spans" in first.output
+        assert (first.exit_code, second.exit_code) == (0, 0)
+        assert f"{SPANS} had been sent before" in second.output
+        export(run, receiver, "--again")
+        assert len(receiver.spans) == 2 * SPANS
+
+
+def test_spans_follow_the_conventions(run, rollouts, receiver):
+    export(run, receiver)
+    failed = sorted(
+        (span for span in receiver.spans if span["trace_id"] == rollouts["failed"]), key=lambda s: s["start"]
+    )
+    root, first, call, second, reward = (span["attributes"] for span in failed)
+    assert [span["name"] for span in failed] == [
+        "invoke_agent tool_agent",
+        "chat tiny",
+        "execute_tool search",
+        "chat tiny",
+        "reward",
+    ]
+    assert failed[0]["resource"]["service.name"] == "project/experiment"
+    assert {span["attributes"]["gen_ai.conversation.id"] for span in failed} == {rollouts["failed"]}
+    assert [root[f"rollscope.{key}"] for key in ("step", "group_id", "reward", "advantage")] == [1, "a", 0, -1]
+    assert json.loads(first["gen_ai.input.messages"]) == [
+        {"role": "system", "parts": [{"type": "text", "content": "Be brief."}]},
+        {"role": "user", "parts": [{"type": "text", "content": "Where is Ys?"}]},
+    ]
+    assert root["gen_ai.input.messages"] == first["gen_ai.input.messages"]
+    assert [message["role"] for message in json.loads(second["gen_ai.input.messages"])] == ["tool"]
+    assert json.loads(second["gen_ai.output.messages"]) == [
+        {"role": "assistant", "parts": [{"type": "text", "content": exported.ANSWER}], "finish_reason": "stop"}
+    ]
+    assert exported.ANSWER in root["gen_ai.output.messages"]
+    assert (first["gen_ai.usage.input_tokens"], first["gen_ai.request.temperature"]) == (len(exported.QUESTION), 0.5)
+    assert (call["error.type"], call["mcp.method.name"], call["server.port"]) == ("ConnectionError", "tools/call", 8000)
+    assert (call["gen_ai.tool.call.arguments"], call["gen_ai.tool.call.result"]) == ('{"q":"Ys"}', exported.FAILURE)
+    assert failed[2]["error"] == f"ConnectionError: {exported.FAILURE}"
+    assert [name for name, _ in failed[2]["events"]] == ["log", "exception"]
+    assert reward["gen_ai.evaluation.score.value"] == 0
+
+    lost = [span for span in receiver.spans if span["trace_id"] == rollouts["lost"]]
+    assert [span["attributes"]["error.type"] for span in lost] == ["lost", "lost"]
+
+
+def test_content_can_be_left_out(run, rollouts, receiver):
+    export(run, receiver, "--no-content")
+    assert received_spans(receiver) == recorded_spans(run)
+    sent = repr(receiver.spans)
+    assert [text for text in ("Ys", "Be brief", "Lyonesse", exported.ANSWER, exported.FAILURE) if text in sent] == []
+    assert "ConnectionError" in sent
+
+
+@pytest.mark.parametrize(
+    ("filters", "expected"),
+    [
+        (["--step", "2"], {"compressed", "lost"}),
+        (["--step", "-1", "--status", "ok"], {"good", "failed", "validated"}),
+        (["--status", "lost", "--status", "error"], {"lost"}),
+        (["--finding", "failed_call"], {"failed"}),
+        (["--finding", "any", "--step", "2-"], {"lost"}),
+    ],
+)
+def test_filters_choose_whole_rollouts(run, rollouts, receiver, filters, expected):
+    export(run, receiver, *filters)
+    wanted = {rollouts[name] for name in expected}
+    assert received_spans(receiver) == [span for span in recorded_spans(run) if span[0] in wanted]
+    export(run, receiver)
+    assert received_spans(receiver) == recorded_spans(run)
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "fix"),
+    [("--step", "9-2", "10-20"), ("--finding", "failed_cal", "mean failed_call?"), ("--max-request-size", "9", "4096")],
+)
+def test_a_wrong_option_names_the_fix(run, rollouts, receiver, option, value, fix):
+    result = export(run, receiver, option, value)
+    assert (result.exit_code, receiver.requests) == (2, 0)
+    assert fix in result.output
+
+
+def test_a_follower_shows_a_hung_call_and_outlasts_its_receiver(run, recorder, receiver):
+    with running("export", "otlp", run, *receiver.arguments, "--follow", "--after", "0.5") as follower:
+        with recorder.trajectory("agent", step=1) as trajectory:
+            with trajectory.turn([1]) as turn:
+                turn.generated([2])
+            with trajectory.tool_call("search", "hangs") as call:
+                (marker,) = eventually(lambda: receiver.named("execute_tool search (stuck)"))
+                assert len(receiver.named("chat")) == 1
+                receiver.stop()
+        assert "cannot be reached" in follower.stdout.readline()
+        receiver.start()
+        assert "is back" in follower.stdout.readline()
+        eventually(lambda: len(receiver.spans) == 4)
+        follower.send_signal(signal.SIGTERM)
+        assert follower.wait() == 0
+
+    assert (marker["trace_id"], marker["parent"]) == (trajectory.id, trajectory.row.span_id)
+    assert marker["attributes"]["rollscope.stuck.span_id"] == call.row.span_id
+    assert marker["error"].startswith("Still open after")
+    receiver.spans.remove(marker)
+    assert received_spans(receiver) == recorded_spans(run)
+
+
+def test_a_rollout_that_is_running_waits_for_the_next_export(run, recorder, receiver):
+    with recorder.trajectory("agent") as trajectory:
+        trajectory.turn([1]).end()
+        recorder.flush()
+        assert "2 wait for their rollouts to end" in export(run, receiver).output
+    recorder.flush()
+    export(run, receiver)
+    assert received_spans(receiver) == recorded_spans(run)
+
+
+@both_protocols
+def test_busy_answers_are_waited_out(run, rollouts, protocol):
+    busy = {1: Answer(429, headers={"Retry-After": "0.05"}), 2: Answer(503), 4: Answer(503)}
+    with Receiver(protocol, script=lambda number, headers: busy.get(number)) as receiver:
+        assert export(run, receiver).exit_code == 0
+    assert received_spans(receiver) == recorded_spans(run)
+
+
+@both_protocols
+def test_a_rejected_key_gives_one_line_and_the_next_try_resumes(run, rollouts, protocol):
+    def expires(number, headers):
+        if number > 1 and headers["authorization"] != "Bearer new-0123456789":
+            return Answer(401, f"{headers['authorization']} has expired")
+        return None
+
+    with Receiver(protocol, script=expires) as receiver:
+        line = the_one_line(
+            export(run, receiver, env={"OTEL_EXPORTER_OTLP_HEADERS": "authorization=Bearer%20old-0123456789"})
+        )
+        assert "has expired" in line
+        assert "OTEL_EXPORTER_OTLP_HEADERS" in line
+        assert "0123456789" not in line
+        assert 0 < len(receiver.spans) < SPANS
+        export(run, receiver, env={"OTEL_EXPORTER_OTLP_HEADERS": "authorization=Bearer%20new-0123456789"})
+    assert received_spans(receiver) == recorded_spans(run)
+    assert not any(b"0123456789" in file.read_bytes() for file in run.glob("exports/*/*"))
+
+
+@both_protocols
+def test_an_endpoint_where_nothing_listens_gives_one_line(run, rollouts, protocol):
+    with Receiver(protocol) as receiver:
+        pass
+    assert "Check --endpoint" in the_one_line(export(run, receiver))
+    with receiver:
+        export(run, receiver)
+    assert received_spans(receiver) == recorded_spans(run)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        Answer(404),
+        Answer(302, headers={"Location": "/login"}),
+        Answer(body=b"<html>", headers={"Content-Type": "text/html"}),
+    ],
+    ids=["no such path", "a login page", "a web page"],
+)
+def test_a_server_that_is_no_receiver_is_not_taken_for_one(run, rollouts, answer):
+    with Receiver(script=lambda number, headers: answer if number == 1 else None) as receiver:
+        assert "Check --endpoint" in the_one_line(export(run, receiver))
+        export(run, receiver)
+    assert received_spans(receiver) == recorded_spans(run)
+
+
+@pytest.mark.parametrize(("spoken", "heard"), [PROTOCOLS, PROTOCOLS[::-1]])
+def test_the_wrong_protocol_gives_one_line(run, rollouts, spoken, heard):
+    with Receiver(heard) as receiver:
+        assert "--protocol" in the_one_line(export(run, receiver, "--protocol", spoken))
+
+
+def test_a_missing_extra_gives_one_line(run, receiver, monkeypatch):
+    monkeypatch.setitem(sys.modules, "opentelemetry.exporter.otlp.proto.http", None)
+    assert "pip install 'rollscope[otlp]'" in the_one_line(export(run, receiver))
+
+
+@both_protocols
+def test_partial_rejections_are_reported(run, rollouts, protocol):
+    with Receiver(protocol, script=lambda *request: Answer(rejected=2, message="too old\x1b[2J")) as receiver:
+        result = export(run, receiver)
+    assert result.exit_code == 1
+    assert "too old\\u001b[2J" in result.output
+    assert f"Sent {SPANS - 4} spans to {receiver.url}" in result.output
+    assert "4 were rejected" in result.output
+
+
+@both_protocols
+def test_requests_shrink_to_what_the_receiver_takes(run, protocol):
+    with Recorder(run, tokenizer=exported.TOKENIZER) as recorder:
+        for size in (100, 3000, 3000, 100_000):
+            record_search(recorder, step=1, result="é" * size + "the end")
+    with Receiver(protocol, max_bytes=30_000) as receiver:
+        assert export(run, receiver).exit_code == 0
+    assert received_spans(receiver) == recorded_spans(run)
+    call, turn = sorted(
+        (s for s in receiver.spans if "rollscope.truncated" in s["attributes"]), key=lambda s: s["start"]
+    )
+    assert "characters cut" in call["attributes"]["gen_ai.tool.call.result"]
+    assert call["attributes"]["gen_ai.tool.call.result"].endswith("the end")
+    assert json.loads(turn["attributes"]["gen_ai.input.messages"])[0]["role"] == "tool"
+
+
+@both_protocols
+def test_the_standard_variables_are_honoured(run, rollouts, protocol):
+    with Receiver(protocol) as receiver:
+        variables = {"ENDPOINT": receiver.url, "PROTOCOL": protocol, "HEADERS": "x-team=rl", "COMPRESSION": "gzip"}
+        environment = {f"OTEL_EXPORTER_OTLP_{name}": value for name, value in variables.items()}
+        invoke("export", "otlp", run, env=environment | {"OTEL_SERVICE_NAME": "mine"})
+    assert {span["resource"]["service.name"] for span in receiver.spans} == {"mine"}
+    assert receiver.headers["x-team"] == "rl"
+    assert protocol == "grpc" or receiver.headers["content-encoding"] == "gzip"
+
+
+@pytest.mark.parametrize(
+    ("given_", "variables", "endpoint", "protocol"),
+    [
+        (None, {}, "http://localhost:4318/v1/traces", "http/protobuf"),
+        (None, {"PROTOCOL": "grpc"}, "http://localhost:4317", "grpc"),
+        (None, {"ENDPOINT": "https://a/otel/"}, "https://a/otel/v1/traces", "http/protobuf"),
+        (None, {"ENDPOINT": "https://a", "TRACES_ENDPOINT": "https://b"}, "https://b", "http/protobuf"),
+        ("http://c:4317", {"ENDPOINT": "https://a"}, "http://c:4317", "grpc"),
+        ("http://me:secret@c/in?key=secret", {}, "http://c/in", "http/protobuf"),
+    ],
+)
+def test_where_spans_go(monkeypatch, given_, variables, endpoint, protocol):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", value)
+    destination = otlp_destination(given_)
+    assert (str(destination), destination.protocol) == (endpoint, protocol)
+
+
+@pytest.mark.parametrize("endpoint", ["jaeger", "ftp://a", "http://", "http://a:99999", "http://[a"])
+def test_an_endpoint_that_is_no_url_is_refused(endpoint):
+    with pytest.raises(ConfigError, match="such as http://localhost:4318"):
+        otlp_destination(endpoint)
+
+
+def test_a_credential_in_the_tokens_is_masked(run, receiver, monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", "sk-0123456789")
+    with Recorder(run, tokenizer=exported.TOKENIZER) as recorder:
+        record_search(recorder, step=1, result="the key is sk-0123456789")
+    export(run, receiver)
+    assert "sk-0123456789" not in repr(receiver.spans)
+    assert "the key is [masked]" in repr(receiver.spans)
+
+
+texts = st.builds(lambda text, times: text * times, st.text(max_size=5), st.sampled_from([1, 300, 5000]))
+anything = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | texts,
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(texts, inner, max_size=4),
+    max_leaves=8,
+)
+attributes = st.dictionaries(st.text(min_size=1), anything, max_size=5)
+
+
+@settings(max_examples=60)
+@given(attributes, st.lists(attributes, max_size=3), texts, st.integers(SMALLEST_REQUEST, 50_000))
+def test_any_span_is_valid_and_within_its_size(attributes, events, text, room):
+    record = SpanRecord(**dict.fromkeys(SpanRecord._fields))._replace(
+        trajectory_id="a" * 32,
+        span_id="b" * 16,
+        name=f"chat {text}",
+        status="error",
+        error=text,
+        started_at=1,
+        prompt_text=text,
+        result=text,
+        attributes=raw.encode({key: value for key, value in attributes.items() if key not in raw.TAGS}),
+        events=raw.encode([{"name": text, "time_ns": 1, "attributes": values} for values in events]),
+    )
+    builder = SpanBuilder("a/b", SimpleNamespace(writers={}, directory=None), content=True, weave=None)
+    span, size = builder.build(builder.draft(record), room - builder.envelope_bytes)
+    request = encode_spans([span])
+    assert request.ByteSize() <= size + builder.envelope_bytes <= room
+    assert len(list(checked_spans(request))) == 1
