@@ -18,7 +18,7 @@ def text_of(run: RunDirectory, tokenizer: str | None, ids: list[int] | None, tex
     """None if the run has neither the text nor a tokenizer. Unlike stored text, ids can still spell a credential."""
     if text is None and ids is not None and tokenizer and tokenizer.isalnum():
         vocabulary = _vocabulary(run.asset("tokenizers", tokenizer))
-        return vocabulary and mask(vocabulary.decode(ids))
+        return mask(vocabulary.decode(ids)) if vocabulary else None
     return text
 
 

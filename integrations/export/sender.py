@@ -50,7 +50,8 @@ class Sender:
         self, drafts: Iterable[Draft], builder: SpanBuilder
     ) -> Iterator[tuple[list[Draft], list[ReadableSpan], int]]:
         batch: list[Draft] = []
-        spans, total = [], builder.envelope_bytes
+        spans: list[ReadableSpan] = []
+        total = builder.envelope_bytes
         for draft in drafts:
             span, size = builder.build(draft, self._max_bytes - builder.envelope_bytes)
             if batch and (total + size > self._max_bytes or len(batch) == MAX_SPANS):

@@ -69,7 +69,7 @@ def report_step(store: Store, run: str, batch: Batch, plan: Plan, samples: int) 
 def _spread_over_kinds(found: list[Flag]) -> list[str]:
     """So that a common finding cannot crowd a rare one out of the table."""
     seen: Counter[str] = Counter()
-    ranked = []
+    ranked: list[tuple[int, int, str]] = []
     for flag in found:
         seen[flag.kind] += 1
         ranked.append((seen[flag.kind], len(ranked), flag.trajectory_id))

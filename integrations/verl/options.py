@@ -126,7 +126,7 @@ def create_run(config: DictConfig) -> Path:
     """Check the options, and create or continue the directory that this process records to."""
     spool = spool_of(config)
     try:
-        return RunDirectory.create(spool or _run_path(config)).path
+        return RunDirectory.create(spool or run_path(config)).path
     except RunError as error:
         fix = "+rollscope.spool_dir=PATH" if spool else "+rollscope.dir=PATH or set ROLLSCOPE_DIR"
         raise ConfigError(f"{error} To record somewhere else, pass {fix}.") from None
@@ -135,12 +135,12 @@ def create_run(config: DictConfig) -> Path:
 def spool_of(config: DictConfig) -> Path | None:
     """A local directory to record to, on a node that cannot write to the trainer's run directory."""
     trainer = config.get(TRAINER_KEY)
-    if trainer is None or os.access(RunDirectory(_run_path(config)).writer_status(trainer), os.W_OK):
+    if trainer is None or os.access(RunDirectory(run_path(config)).writer_status(trainer), os.W_OK):
         return None
     return (Options.from_config(config).spool_dir or Path(tempfile.gettempdir())) / f"rollscope-spool-{trainer}"
 
 
-def _run_path(config: DictConfig) -> Path:
+def run_path(config: DictConfig) -> Path:
     names = (config.trainer.project_name, config.trainer.experiment_name)
     return Options.from_config(config).dir.joinpath(*map(_folder_name, names))
 

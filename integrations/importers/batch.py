@@ -1,0 +1,129 @@
+"""One import: finds the files, tells their formats apart, and accounts for whatever could not be read."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from rollscope.integrations.importers.json_files import Damage, Entry, read_values
+from rollscope.integrations.importers.otlp_json import is_otlp, read_spans
+from rollscope.integrations.importers.target import Target
+from rollscope.integrations.importers.traces import TraceCollector
+from rollscope.integrations.importers.verl_dumps import DumpReader, is_dump_row
+from rollscope.tracer import secrets
+from rollscope.tracer.layout import RunDirectory, RunError
+
+MAX_FOLDERS = 20_000
+REPORTS_FOR_A_FILE = 10
+# After this many problems and no rollout, a file is of some other kind.
+MAX_FOREIGN_LINES = 100
+PROJECT = "imported"
+
+_FILE = re.compile(r".+\.(jsonl?|ndjson)(\.gz)?", re.IGNORECASE)
+# A folder with such a name says what it holds, and the one above it says of which experiment.
+_GENERIC_WORD = r"(train|training|val|valid|validation|eval|rollouts?|dumps?|data|dir|generations|traces|logs?)"
+_GENERIC = re.compile(rf"{_GENERIC_WORD}([-_]{_GENERIC_WORD})*", re.IGNORECASE)
+_FORMATS = "verl's rollout dumps (<step>.jsonl) or OTLP JSON"
+
+
+def find_files(paths: Sequence[Path]) -> list[Path]:
+    """A file that is named is taken whatever its name."""
+    files: list[Path] = []
+    for path in paths:
+        if not path.exists():
+            raise RunError(f"{path} does not exist. Give a file or a folder of {_FORMATS}.")
+        found = _files_in(path) if path.is_dir() else [path]
+        if not found:
+            raise RunError(f"{path} holds no .jsonl or .json file. Give a file or a folder of {_FORMATS}.")
+        files += found
+    return files
+
+
+def _files_in(root: Path) -> list[Path]:
+    files = []
+    for count, (folder, subfolders, names) in enumerate(os.walk(root)):
+        if count > MAX_FOLDERS:
+            raise RunError(f"{root} has more than {MAX_FOLDERS:,} folders to search. Give one further down.")
+        is_run = "run.json" in names and "sealed" in subfolders
+        subfolders[:] = [] if is_run else [name for name in subfolders if not name.startswith(".")]
+        files += [Path(folder, name) for name in names if _FILE.fullmatch(name) and name[0] != "." and not is_run]
+    return sorted(filter(Path.is_file, files), key=lambda file: (file.parent, len(file.name), file.name))
+
+
+def run_path(paths: Sequence[Path], into: Path, name: str | None) -> Path:
+    """`into` itself if it is a run, or else a run inside it that is named after the source."""
+    if RunDirectory(into).manifest.exists():
+        if name:
+            raise RunError(f"{into} is a run already, so it cannot be given a name. Leave out --name.")
+        return into
+    if not name:
+        source = Path(os.path.commonpath([path.resolve() for path in paths]))
+        names = [source.name.partition(".")[0] if source.is_file() else source.name, *reversed(source.parent.parts[1:])]
+        name = next((n for n in names if n and not n.isdecimal() and not _GENERIC.fullmatch(n)), "rollouts")
+    *project, experiment = (re.sub(r"^\.|[\\\0]", "_", part) or "_" for part in name.strip("/").split("/"))
+    return into / ("_".join(project) or PROJECT) / experiment
+
+
+class Import:
+    def __init__(
+        self, target: Target, *, validate: bool | None, warn: Callable[[str], None], progress: Callable[[str], None]
+    ) -> None:
+        self._target, self._validate, self._warn, self._progress = target, validate, warn, progress
+        self._traces = TraceCollector(target)
+        self.problems = self.padding_rows = 0
+        secrets.register_environment()
+
+    def read(self, files: Sequence[Path]) -> None:
+        for number, file in enumerate(files, 1):
+            try:
+                self._read_file(file, f"File {number:,} of {len(files):,}")
+            except OSError as error:
+                self.problems += 1
+                self._warn(f"Cannot read {file}: {error.strerror}.")
+            self._traces.flush(rootless=number == len(files))
+        self._target.seal()
+
+    def _read_file(self, file: Path, place: str) -> None:
+        name = f"{file.absolute().parent.name}/{file.name}"
+        dump = DumpReader(file, name, self._target, self._validate)
+        damage: list[Damage] = []
+        damaged, is_ours, is_foreign = 0, False, False
+        for item in read_values(file):
+            self._progress(f"{place}, {name}, line {item.line:,}: {self._target.new_rollouts:,} rollouts imported")
+            if isinstance(item, Damage):
+                found = [item]
+            elif is_otlp(item.value) or is_dump_row(item.value):
+                is_ours, found = True, [Damage(item.line, problem) for problem in self._take(item, dump, name)]
+            else:
+                is_foreign, found = True, [Damage(item.line, 'it has neither "input" and "output" nor "resourceSpans"')]
+            damaged += sum(not problem.is_unfinished for problem in found)
+            damage += found[: REPORTS_FOR_A_FILE - len(damage)]
+            if damaged > MAX_FOREIGN_LINES and not is_ours:
+                break
+        dump.finish()
+        self.padding_rows += dump.padding_rows
+        self.problems += damaged
+        if not is_ours and (is_foreign or damaged > 1):
+            self._warn(f"{file}, line {damage[0].line}: {damage[0].problem}. The file is left out. Give {_FORMATS}.")
+            return
+        for line, problem, is_unfinished in damage:
+            note = "it is half-written. Import again once it is complete" if is_unfinished else problem
+            self._warn(f"{file}, line {line}: left out, because {note}.")
+        if damaged > len(damage):
+            self._warn(f"{file}: {damaged - len(damage):,} more are left out.")
+
+    def _take(self, entry: Entry, dump: DumpReader, name: str) -> list[str]:
+        """Returns what is wrong with it."""
+        problems = []
+        if is_otlp(entry.value):
+            for span in read_spans(entry.value, name, entry.line):
+                if isinstance(span, str):
+                    problems.append(span)
+                else:
+                    self._traces.add(span)
+        else:
+            try:
+                dump.add(entry)
+            except ValueError as error:
+                problems.append(str(error))
+        return problems

@@ -1,0 +1,127 @@
+"""The JSON values in a file, whether they are one to a line, in an array, or pretty-printed one after another."""
+
+import codecs
+import gzip
+import io
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rollscope.tracer.text import is_unicode
+
+MAX_CHARACTERS = 128 << 20  # of a line, or of a document that spans lines
+MAX_DEPTH = 200
+# How far to look for a sign that the file has one value to a line. The first few may be damaged.
+SAMPLED_LINES, MAX_OPENING_LINES = 5, 1000
+
+_DECODER = json.JSONDecoder()  # It takes NaN and Infinity, as verl writes them.
+# What stands between values: the array around them, commas, comments, Markdown fences and the BOMs of joined files.
+_GAP = re.compile(r"(?:[\s,\]\ufeff\x1a\x1e]+|\[(?!\[)|(?:#|//|```)[^\n]*)*+")
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
+
+
+class Entry(NamedTuple):
+    line: int
+    value: Any
+
+
+class Damage(NamedTuple):
+    line: int
+    problem: str
+    is_unfinished: bool = False  # the file's last line, which its writer may still be at
+
+
+def read_values(path: Path) -> Iterator[Entry | Damage]:
+    """Raises `OSError` if the file cannot be opened."""
+    with path.open("rb") as stored:
+        content: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(b"\x1f\x8b") else stored
+        line = 0
+        try:
+            is_utf16 = content.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            # Lines end only at \n and \r: verl does not escape U+2028.
+            text = io.TextIOWrapper(content, "utf-16" if is_utf16 else "utf-8", "surrogateescape")
+            for item in _values_in(text):
+                line = item.line
+                yield item
+        except EOFError:
+            yield Damage(line + 1, "the file ends in the middle", is_unfinished=True)
+        except (gzip.BadGzipFile, zlib.error, UnicodeError) as error:
+            yield Damage(line + 1, f"the file cannot be read from here on ({error})")
+
+
+def _values_in(text: io.TextIOWrapper) -> Iterator[Entry | Damage]:
+    lines = iter(lambda: text.readline(MAX_CHARACTERS + 1), "")
+    opening, telling = [], []
+    for line in lines:
+        opening.append(line)
+        if not _GAP.fullmatch(line):
+            telling.append(line)
+        if len(telling) == SAMPLED_LINES or len(line) > MAX_CHARACTERS or len(opening) > MAX_OPENING_LINES:
+            break
+    if any(len(line) > MAX_CHARACTERS or _is_one_line(line) for line in telling):
+        pieces: Iterable[tuple[int, str]] = enumerate(itertools.chain(opening, lines), 1)
+    else:
+        pieces = [(1, "".join(opening) + text.read(MAX_CHARACTERS + 1))]
+    for number, piece in pieces:
+        if len(piece) > MAX_CHARACTERS:
+            yield Damage(number, f"a line or a document may have {MAX_CHARACTERS >> 20} MiB, so the rest is not read")
+            return
+        yield from _scan(piece, number)
+
+
+def _is_one_line(line: str) -> bool:
+    """A line of a pretty-printed document is indented, or does not both open and close an object."""
+    return line.lstrip("\ufeff[").startswith("{") and line.rstrip().rstrip(",]").endswith("}")
+
+
+def _scan(text: str, line: int) -> Iterator[Entry | Damage]:
+    counted = position = 0
+    while (start := _skip_gap(text, position)) < len(text):
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, position = _DECODER.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            position = _next_sibling(text, start)
+            yield _damage(error, text, start, line, is_last=position == len(text))
+        else:
+            if not is_unicode(source := text[start:position]):
+                yield Damage(line, "it is not UTF-8")
+            elif not isinstance(value, dict):  # One report for a line of numbers or words, not one for each.
+                position = _next_sibling(text, start)
+                yield Damage(line, "it is not a JSON object")
+            elif source.count("{") + source.count("[") > MAX_DEPTH and _is_too_deep(value):
+                yield Damage(line, _TOO_DEEP)
+            else:
+                yield Entry(line, value)
+
+
+def _skip_gap(text: str, position: int) -> int:
+    gap = _GAP.match(text, position)
+    return gap.end() if gap else position
+
+
+def _next_sibling(text: str, start: int) -> int:
+    """Where the next value begins that is indented like the one at `start`."""
+    before = text[text.rfind("\n", 0, start) + 1 : start]
+    found = text.find("\n" + (before if before.isspace() else "") + "{", start)
+    return len(text) if found < 0 else found
+
+
+def _damage(error: Exception, text: str, start: int, line: int, *, is_last: bool) -> Damage:
+    if not isinstance(error, json.JSONDecodeError):
+        return Damage(line, _TOO_DEEP if isinstance(error, RecursionError) else "it has a number that is too long")
+    is_cut = is_last and text[start] == "{" and "\n" not in text[error.pos :] and not text.endswith("\n")
+    problem = f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+    return Damage(line + text.count("\n", start, min(error.pos, len(text.rstrip()))), problem, is_cut)
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        members = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for item in itertools.chain.from_iterable(members) if isinstance(item, dict | list)]
+    return bool(level)

@@ -1,0 +1,88 @@
+"""The run that an import writes to. It takes no span twice."""
+
+import hashlib
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from rollscope.queries import RunError, Store
+from rollscope.queries.export_spans import span_keys
+from rollscope.tracer.journal import encode_payload
+from rollscope.tracer.layout import RunDirectory, SegmentId
+from rollscope.tracer.records import DeliveryRow, SpanRow, TrajectoryRow, TurnRow
+from rollscope.tracer.sealing import write_segment
+from rollscope.tracer.segments import SEGMENT_BYTES
+from rollscope.tracer.tables import to_tables
+
+
+def derived_id(digits: int, *parts: object) -> str:
+    """The same source gives the same id, which is how a second import knows what it has."""
+    return hashlib.blake2b(ascii(parts).encode(), digest_size=digits // 2).hexdigest()
+
+
+class Target:
+    """The directory is created with the first rollout, so that a failed import leaves nothing behind."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.new_rollouts = self.known_rollouts = self.new_spans = 0
+        self._store = Store(path) if RunDirectory(path).manifest.exists() else None
+        self._loaded_steps: set[int | None] = set()
+        self._spans: set[str] = set()
+        self._rollouts: set[str] = set()
+        self._turns: Counter[str] = Counter()
+        self._segment = SegmentId(f"import{uuid.uuid4().hex[:8]}", 0)
+        self._waiting: list[SpanRow | DeliveryRow] = []
+        self._waiting_bytes = 0
+
+    def has_rollout(self, step: int | None, trajectory_id: str) -> bool:
+        self._load(step)
+        return trajectory_id in self._rollouts
+
+    def has_span(self, step: int | None, trajectory_id: str, span_id: str) -> bool:
+        self._load(step)
+        return trajectory_id + span_id in self._spans
+
+    def turns_of(self, step: int | None, trajectory_id: str) -> int:
+        self._load(step)
+        return self._turns[trajectory_id]
+
+    def add(self, rows: Sequence[SpanRow | DeliveryRow]) -> None:
+        """The rows of one rollout. They are sealed together, so an import that is killed leaves no half of one."""
+        new = [row for row in rows if not self.has_span(row.step, row.trajectory_id, row.span_id)]
+        self.known_rollouts += not new
+        for row in new:
+            if isinstance(row, SpanRow):
+                self._note(row.trajectory_id, row.span_id, isinstance(row, TrajectoryRow), isinstance(row, TurnRow))
+                self.new_spans += 1
+                self.new_rollouts += isinstance(row, TrajectoryRow)
+            self._waiting.append(row)
+            self._waiting_bytes += len(encode_payload(row))
+        if self._waiting_bytes >= SEGMENT_BYTES:
+            self.seal()
+
+    def seal(self) -> None:
+        if self._waiting:
+            run = RunDirectory.create(self.path)
+            self._segment = self._segment._replace(number=self._segment.number + 1)
+            try:
+                write_segment(run, self._segment, to_tables(self._waiting, self._segment.writer))
+            except OSError as error:
+                raise RunError(
+                    f"Cannot write to {self.path}: {error.strerror or error}. Import again to go on."
+                ) from None
+            self._waiting, self._waiting_bytes = [], 0
+
+    def _load(self, step: int | None) -> None:
+        if self._store is not None and step not in self._loaded_steps:
+            self._loaded_steps.add(step)
+            for run in self._store.runs:
+                for span in span_keys(self._store, run, step):
+                    self._note(span.trajectory_id, span.span_id, span.kind == "trajectory", span.kind == "generate")
+
+    def _note(self, trajectory_id: str, span_id: str, is_rollout: bool, is_turn: bool) -> None:
+        self._spans.add(trajectory_id + span_id)
+        self._turns[trajectory_id] += is_turn
+        if is_rollout:
+            self._rollouts.add(trajectory_id)
