@@ -10,13 +10,13 @@ from typing import Literal
 import msgspec
 import pyarrow as pa
 
-from rollscope.queries.sealed import SealedSegment
 from rollscope.queries.step_index import Step, StepIndex
 from rollscope.tracer.contents import StepContents, contents_of
 from rollscope.tracer.diagnosis import SILENT_AFTER
 from rollscope.tracer.journal import READ_BYTES, SegmentReader
 from rollscope.tracer.layout import RunDirectory, SegmentId
 from rollscope.tracer.records import Row, SpanRow, WriterStatus
+from rollscope.tracer.sealed import SealedSegment
 from rollscope.tracer.tables import to_tables
 
 # A scribe reports a dead worker at once. When the scribe is gone too, as with its whole node, only time tells.

@@ -14,12 +14,13 @@ class StepContents(Struct, omit_defaults=True):
     updated_groups: list[str] = []  # of the rows in `updates`
 
 
-class Contents(Struct):
+class Contents(Struct, omit_defaults=True):
     """The content of segment.json."""
 
     rows: dict[str, int]  # by table
     damaged: int  # journal records that could not be read
     steps: list[StepContents]
+    pruned: dict[str, int] = {}  # by step, how many rollouts have lost the payload that they had in this segment
 
 
 def contents_of(tables: Mapping[str, pa.Table], damaged: int = 0) -> Contents:

@@ -1,0 +1,223 @@
+"""rollscope prune"""
+
+import difflib
+import math
+import os
+import signal
+import stat
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from rollscope.cli.common import BadInput, directory_argument
+from rollscope.queries import QueryError, RunError, Store
+from rollscope.queries.findings import SEVERITIES
+from rollscope.queries.retention import Plan, Pruner, size_of
+from rollscope.queries.selection import ANY_FINDING, finding_filters
+from rollscope.tracer.sizes import parse_size
+from rollscope.tracer.text import one_line
+
+DEFAULT_KEEP_STEPS = 10
+POLL_SECONDS = 5.0
+# A follower prunes to this share of the budget, so that it works in a few large batches.
+FOLLOW_SHARE = 0.9
+MEMORY_LIMIT = "1GB"
+
+
+def _parse_size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    try:
+        return None if text is None else parse_size(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _check_kinds(context: click.Context, option: click.Parameter, kinds: tuple[str, ...]) -> tuple[str, ...]:
+    known = finding_filters() - {*SEVERITIES, ANY_FINDING}
+    for kind in set(kinds) - known:
+        nearest = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(kind, known, n=1))
+        raise click.BadParameter(f"{kind!r} is no kind of finding.{nearest} `rollscope findings DIR` lists them.")
+    return kinds
+
+
+@click.command()
+@directory_argument
+@click.option("--max-size", callback=_parse_size, metavar="SIZE", help="Stop once DIR is this small, such as 50GB.")
+@click.option(
+    "--keep-steps",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help=f"Leave each run's newest N steps whole.  [default: {DEFAULT_KEEP_STEPS}, or 0 with --max-size]",
+)
+@click.option(
+    "--ignore-finding",
+    "ignored",
+    multiple=True,
+    callback=_check_kinds,
+    metavar="KIND",
+    help="Prune a rollout even if it has this finding. Can be repeated.",
+)
+@click.option("--dry-run", is_flag=True, help="Only show what would go.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@click.option("--follow", is_flag=True, help="Keep at it while the run grows. Needs --yes.")
+def prune(
+    directory: Path,
+    max_size: int | None,
+    keep_steps: int | None,
+    ignored: tuple[str, ...],
+    dry_run: bool,
+    yes: bool,
+    follow: bool,
+) -> None:
+    """Free disk: drop the tokens and text of old rollouts that have no finding. Statistics stay.
+
+    It shows what would go, and asks first. Exits 1 if DIR cannot be brought within --max-size.
+    """
+    directory = directory.expanduser()
+    if directory.is_file():
+        raise BadInput(f"{directory} is a file. Give the directory of a run, or a folder of runs.")
+    if follow and (dry_run or not yes):
+        raise click.UsageError("--follow deletes without asking, so it needs --yes and cannot be a --dry-run.")
+    if keep_steps is None:
+        keep_steps = DEFAULT_KEEP_STEPS if max_size is None else 0
+    job = _Job(directory, max_size, keep_steps, ignored)
+    try:
+        if follow:
+            job.follow()
+        else:
+            raise SystemExit(0 if job.once(dry_run=dry_run, asks=not yes) else 1)
+    except (RunError, QueryError) as error:
+        raise BadInput(error) from None
+
+
+class _Job:
+    def __init__(self, directory: Path, max_size: int | None, keep_steps: int, ignored: tuple[str, ...]) -> None:
+        self._directory, self._max_size, self._keep_steps, self._ignored = directory, max_size, keep_steps, ignored
+        self._pruner: Pruner | None = None  # A follower reads nothing for as long as the run is within its budget.
+
+    def once(self, *, dry_run: bool, asks: bool) -> bool:
+        """Returns whether the budget is met, or would be. Sizes are estimated, so that can take a second round."""
+        size, is_first = size_of(self._directory), True
+        budget = "" if self._max_size is None else f", and may take {_bytes(self._max_size)}"
+        click.echo(f"{one_line(str(self._directory))} takes {_bytes(size)}{budget}.")
+        while self._is_over(size) and (is_first or self._max_size is not None):
+            plans = self._plan(size)
+            for plan in plans if is_first else [plan for plan in plans if not plan.is_empty]:
+                click.echo("\n    ".join([f"{one_line(plan.run)}:", *_describe(plan)]))
+            if all(plan.is_empty for plan in plans):
+                click.echo(self._why_no_more())
+                return self._max_size is None
+            expected = size - sum(plan.freed_bytes for plan in plans)
+            click.echo(f"That leaves about {_bytes(expected)}. It cannot be undone.")
+            if dry_run or (asks and not (sys.stdin.isatty() and click.confirm("Prune?"))):
+                click.echo("Nothing was deleted." + " Add --yes to go ahead." * (dry_run or not sys.stdin.isatty()))
+                return self._max_size is None or expected <= self._max_size
+            self._apply(plans, shows_progress=sys.stderr.isatty())
+            size, is_first = size_of(self._directory), False
+            click.echo(f"Pruned. It now takes {_bytes(size)}.")
+        if is_first:
+            click.echo("There is no need to prune.")
+        return True
+
+    def follow(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # It is safe to stop at any moment.
+        if not _exit_with_input_pipe():
+            size_of(self._directory)  # Whoever typed a wrong name is told at once.
+        said: set[str] = set()
+        while True:
+            try:
+                problem = self._keep_up()
+            except (RunError, QueryError, OSError) as error:  # A shared filesystem comes back, and so does room on it.
+                self._pruner, problem = None, f"{one_line(str(error))} Trying again."
+            if problem is not None and problem not in said:
+                said.add(problem)
+                _log(problem)
+            time.sleep(POLL_SECONDS)
+
+    def _keep_up(self) -> str | None:
+        size = size_of(self._directory)
+        if not self._is_over(size):
+            return None
+        if plans := [plan for plan in self._plan(size, FOLLOW_SHARE) if not plan.is_empty]:
+            for plan in plans:
+                _log(f"pruning {one_line(plan.run)}, which takes {_bytes(size)}: {_describe(plan)[0]}")
+            self._apply(plans, shows_progress=False)
+            size = size_of(self._directory)
+        if self._max_size is None or plans or size <= self._max_size:
+            return None
+        return f"{one_line(str(self._directory))} is over its {_bytes(self._max_size)}. {self._why_no_more()}"
+
+    def _is_over(self, size: int) -> bool:
+        return self._max_size is None or size > self._max_size
+
+    def _plan(self, size: int, share: float = 1.0) -> list[Plan]:
+        if self._pruner is None:
+            store = Store(self._directory, memory_limit=MEMORY_LIMIT)
+            self._pruner = Pruner(store, keep_steps=self._keep_steps, ignored_findings=self._ignored)
+        return self._pruner.plan(math.inf if self._max_size is None else size - self._max_size * share)
+
+    def _apply(self, plans: list[Plan], *, shows_progress: bool) -> None:
+        assert self._pruner is not None
+        batches = sum(len(plan.batches) for plan in plans)
+        with click.progressbar(length=batches, file=sys.stderr, hidden=not shows_progress) as bar:
+            for plan in plans:
+                if not plan.is_empty:
+                    self._pruner.apply(plan, on_batch=lambda: bar.update(1))
+
+    def _why_no_more(self) -> str:
+        newest = f"the newest {self._keep_steps} steps (see --keep-steps), " * bool(self._keep_steps)
+        return (
+            f"Nothing more can be pruned. What is left is {newest}statistics, rollouts with a finding "
+            "(see --ignore-finding), and what a running job has just written."
+        )
+
+
+def _describe(plan: Plan) -> list[str]:
+    going = []
+    if plan.batches:
+        first, last = ("none" if step is None else step for step in (plan.steps[0], plan.steps[-1]))
+        steps = f"step {first}" if first == last else f"steps {first} to {last}"
+        going.append(
+            f"the tokens and text of {plan.rollouts:,} rollouts of {steps}"
+            if plan.rollouts
+            else f"what the pruned rollouts of {steps} still have"
+        )
+    if plan.blobs:
+        going.append(f"{sum(map(len, plan.blobs.values())):,} pieces of images and arrays")
+    lines = [f"drop {' and '.join(going)}, about {_bytes(plan.freed_bytes)}" if going else "nothing to drop"]
+    if plan.flagged:
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in plan.flagged.most_common())
+        lines.append(f"keep {plan.flagged.total():,} rollouts whole for their findings: {kinds}")
+    return lines
+
+
+def _exit_with_input_pipe() -> bool:
+    """A job holds the other end for as long as it lives. Returns whether the input is a pipe."""
+    try:
+        if not stat.S_ISFIFO(os.fstat(0).st_mode):
+            return False
+    except OSError:
+        return False
+
+    def wait() -> None:
+        while os.read(0, 4096):
+            pass
+        os._exit(0)
+
+    threading.Thread(target=wait, daemon=True).start()
+    return True
+
+
+def _log(message: str) -> None:
+    with suppress(OSError):  # The job's log may be on the disk that is full.
+        click.echo(f"rollscope: {message}", err=True)
+
+
+def _bytes(size: float) -> str:
+    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= factor:
+            return f"{size / factor:.{2 if size < 10 * factor else 1}f} {unit}"
+    return f"{max(size, 0):.0f} bytes"

@@ -1,0 +1,181 @@
+"""Chooses what to prune: the tokens and text of healthy rollouts, the oldest first. See docs/scale.md."""
+
+import functools
+import math
+import os
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rollscope.queries.discovery import find_runs
+from rollscope.queries.step_index import Step
+from rollscope.queries.store import Store
+from rollscope.queries.unused_blobs import BlobLedger, BlobUse
+from rollscope.tracer.layout import SegmentId
+from rollscope.tracer.payload import payload_bytes
+from rollscope.tracer.pruning import ROLLOUT_TABLES, Batch, drop_blobs, sole_pruner, strip_rollouts
+from rollscope.tracer.sealed import SealedSegment
+
+# A step that is under way has findings still to come, and so has the one that the trainer is working on.
+LIVE_STEPS = 2
+# Findings are worked out, and files rewritten, for about this many rollouts at a time.
+BATCH_ROLLOUTS = 5000
+
+RowT = TypeVar("RowT")
+
+
+@dataclass(frozen=True, slots=True)
+class _Rollout:
+    trajectory_id: str
+    step: Step
+    group_id: str | None
+    rollout_n: int | None
+    pruned: bool
+    flag: str | None  # the kind of a finding that keeps it whole
+
+
+@dataclass
+class Plan:
+    """What would go from one run."""
+
+    run: str
+    steps: list[Step] = field(default_factory=list)
+    rollouts: int = 0
+    flagged: Counter[str] = field(default_factory=Counter)  # the rollouts that stay, by the kind of their finding
+    blobs: dict[Path, set[str]] = field(default_factory=dict)  # digests, by file
+    freed_bytes: float = 0  # an estimate
+    batches: list[Batch] = field(default_factory=list)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.batches or self.blobs)
+
+    def add_step(self, step: Step, healthy: list[_Rollout], segments: dict[SegmentId, "_Segment"]) -> None:
+        held = {name: segment.count(healthy) for name, segment in segments.items()}
+        due = {name: count for name, count in held.items() if count > segments[name].done(step)}
+        if not due:
+            return
+        if not self.batches or len(self.batches[-1].trajectories) >= BATCH_ROLLOUTS:
+            self.batches.append(Batch())
+        batch = self.batches[-1]
+        batch.steps.add(step)
+        batch.trajectories.update(rollout.trajectory_id for rollout in healthy)
+        batch.updates.update((rollout.group_id, rollout.rollout_n) for rollout in healthy)
+        for name, count in due.items():
+            batch.segments.setdefault(name, {})[str(step)] = count
+            self.freed_bytes += (count - segments[name].done(step)) * segments[name].bytes_per_rollout
+        self.steps.append(step)
+        self.rollouts += sum(not rollout.pruned for rollout in healthy)
+
+
+class Pruner:
+    """It remembers each step's findings, so that planning again reads only the steps that have changed."""
+
+    def __init__(self, store: Store, *, keep_steps: int = 0, ignored_findings: Collection[str] = ()) -> None:
+        self._store, self._keep_steps = store, keep_steps
+        self._rollouts = _ByStep(store, "prune/rollouts", _Rollout, ignored=list(ignored_findings))
+        self._blob_uses = _ByStep(store, "prune/blob_uses", BlobUse)
+
+    def plan(self, wanted_bytes: float = math.inf) -> list[Plan]:
+        """Enough to free `wanted_bytes`, if there is that much. The run that was heard from last comes last."""
+        self._store.refresh()
+        plans: list[Plan] = []
+        for run in sorted(self._store.runs, key=lambda name: self._store.runs[name].last_activity()):
+            if wanted_bytes > 0:
+                plans.append(self._plan_run(run, wanted_bytes))
+                wanted_bytes -= plans[-1].freed_bytes
+        return plans
+
+    def apply(self, plan: Plan, on_batch: Callable[[], object] = lambda: None) -> None:
+        follower = self._store.runs[plan.run]
+        with sole_pruner(follower.directory):
+            for batch in plan.batches:
+                strip_rollouts(follower.directory, batch)
+                on_batch()
+            for path, digests in plan.blobs.items():  # Last, when nothing names them any more.
+                drop_blobs(follower.directory, path, digests)
+
+    def _plan_run(self, run: str, wanted_bytes: float) -> Plan:
+        follower, plan = self._store.runs[run], Plan(run)
+        steps = sorted(self._store.step_versions(run), key=lambda step: -math.inf if step is None else step)
+        is_live = any(follower.state_of(writer) in ("alive", "silent") for writer in follower.writers)
+        numbered = [step for step in steps if step is not None]
+        kept = set(numbered[::-1][: max(self._keep_steps, LIVE_STEPS * is_live)])
+
+        uses = (use for _, uses in self._blob_uses.read(run, steps) for use in uses)
+        blobs = BlobLedger(self._store, run, uses)
+        open_segment = functools.cache(lambda name: _Segment(follower.directory.sealed(name)))
+        unsealed = follower.unsealed_trajectories()
+        for step, rollouts in self._rollouts.read(run, [step for step in steps if step not in kept]):
+            healthy = [r for r in rollouts if r.flag is None and (r.pruned or r.trajectory_id not in unsealed)]
+            holders = follower.index.select([step]).update_segments & follower.sealed.keys()
+            plan.add_step(step, healthy, {name: open_segment(name) for name in holders})
+            plan.flagged.update(rollout.flag for rollout in rollouts if rollout.flag)
+            blobs.release(rollout.trajectory_id for rollout in healthy)
+            if plan.freed_bytes + blobs.unused_bytes >= wanted_bytes:
+                break
+        plan.blobs, plan.freed_bytes = blobs.unused, plan.freed_bytes + blobs.unused_bytes
+        return plan
+
+
+def size_of(directory: Path) -> int:
+    """The bytes in the files of the runs there, journals included."""
+    size = 0
+    for parent, _, names in chain(*(os.walk(run.path) for run in find_runs(directory).values())):
+        for name in names:
+            with suppress(FileNotFoundError):  # a journal that was sealed just now
+                size += os.lstat(f"{parent}/{name}").st_size
+    return size
+
+
+class _Segment:
+    """Read anew for each plan, since a store keeps the contents that it first saw."""
+
+    def __init__(self, folder: Path) -> None:
+        self._sealed = SealedSegment(folder)
+        self._trajectories = {name for part in self._sealed.contents.steps for name in part.trajectories}
+        self._groups = {name for part in self._sealed.contents.steps for name in part.updated_groups}
+
+    def count(self, rollouts: list[_Rollout]) -> int:
+        return sum(r.trajectory_id in self._trajectories or r.group_id in self._groups for r in rollouts)
+
+    def done(self, step: Step) -> int:
+        return self._sealed.contents.pruned.get(str(step), 0)
+
+    @functools.cached_property
+    def bytes_per_rollout(self) -> float:
+        contents, size = self._sealed.contents, 0
+        for table in self._sealed.files.keys() & ROLLOUT_TABLES:
+            with suppress(OSError, pa.ArrowException), Path(self._sealed.files[table]).open("rb") as file:
+                size += payload_bytes(table, pq.read_metadata(file))
+        rollouts = max(len(self._trajectories), contents.rows.get("updates", 0))
+        return size / max(rollouts - sum(contents.pruned.values()), 1)
+
+
+class _ByStep(Generic[RowT]):
+    """A query's rows for each step, kept until that step changes."""
+
+    def __init__(self, store: Store, query: str, result: type[RowT], **parameters: Any) -> None:
+        self._store, self._query, self._result, self._parameters = store, query, result, parameters
+        self._known: dict[tuple[str, Step], tuple[int, list[RowT]]] = {}
+
+    def read(self, run: str, steps: list[Step]) -> Iterator[tuple[Step, list[RowT]]]:
+        versions = self._store.step_versions(run)
+        rollouts = Counter(self._store.runs[run].index.step_of.values())
+        stale = deque(step for step in steps if self._known.get((run, step), (0, []))[0] != versions[step])
+        for step in steps:
+            if stale and stale[0] == step:
+                found: dict[Step, list[RowT]] = {}
+                while stale and sum(rollouts[other] for other in found) < BATCH_ROLLOUTS:
+                    found[stale.popleft()] = []
+                for row in self._store.fetch(self._query, self._result, run=run, steps=found, **self._parameters):
+                    found[row.step].append(row)  # type: ignore[attr-defined]
+                self._known |= {(run, other): (versions[other], rows) for other, rows in found.items()}
+            yield step, self._known[run, step][1]
