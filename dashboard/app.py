@@ -2,20 +2,25 @@
 
 import streamlit as st
 
-from rollscope.dashboard import banner
-from rollscope.dashboard.data import explain_unreadable
-from rollscope.dashboard.views import live, replay, rollouts
+from rollscope.dashboard import live, tree
+from rollscope.dashboard.data import explain_problems
+from rollscope.dashboard.views import findings, groups, overview, replay, rollouts, sql, step, tokens, tools
 
-st.set_page_config(
-    page_title="rollscope", page_icon="🔭", layout="wide"
-)  # A Material icon here is fetched from Google.
+# A Material icon as the page's icon would be fetched from Google.
+st.set_page_config(page_title="rollscope", page_icon=tree.asset("icon.svg"), layout="wide")
+st.logo(tree.asset("logo.svg"), size="medium")
 pages = [
-    st.Page(live.show, title="Live", default=True),
+    st.Page(overview.show, title="Overview", default=True),
+    st.Page(step.show, title="Step", url_path="step"),
+    st.Page(groups.show, title="Groups", url_path="groups"),
     st.Page(rollouts.show, title="Rollouts", url_path="rollouts"),
     st.Page(replay.show, title="Replay", url_path="replay"),
+    st.Page(tokens.show, title="Tokens", url_path="tokens"),
+    st.Page(findings.show, title="Findings", url_path="findings"),
+    st.Page(tools.show, title="Tools", url_path="tools"),
+    st.Page(sql.show, title="SQL", url_path="sql"),
 ]
-st.html("<style>.stMainBlockContainer { padding: 4.5rem 2.5rem 3rem; }</style>")
 page = st.navigation(pages, position="top")
-with explain_unreadable():
-    banner.show()
+tree.install()
+with live.page(), explain_problems():
     page.run()

@@ -1,41 +1,109 @@
-"""Plotly curves by step. They carry numbers and our own labels only, as Plotly reads HTML in its text."""
+"""Plotly curves by step. A click on a point opens that step."""
 
+import functools
+import html
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import plotly.graph_objects as go
+import streamlit as st
 
-from rollscope.queries.overview import StepPoint
+from rollscope.dashboard import place
 
-CURVES = {
-    "reward": "Mean reward",
-    "turns": "Turns per rollout",
-    "output_tokens": "Generated tokens per rollout",
-    "failed_call_share": "Failed tool calls",
-    "compressions": "Compressions per rollout",
-}
-_SPLITS = ((False, "training", "#3b82f6", "solid"), (True, "validation", "#f59e0b", "dot"))
+BLUE, AMBER, VIOLET, GREEN, RED = "#3b82f6", "#f59e0b", "#a855f7", "#10b981", "#ef4444"
+PALETTE = (BLUE, AMBER, GREEN, VIOLET, RED, "#06b6d4", "#ec4899", "#84cc16", "#94a3b8")
+MARKERS_UP_TO = 60
+LONGEST_LABEL = 36
+HEIGHT = 230
 
 
-def step_curve(points: list[StepPoint], field: str) -> Any:
-    figure = go.Figure()
-    for validate, name, colour, dash in _SPLITS:
-        if split := [point for point in points if point.validate == validate]:
-            figure.add_scatter(
-                x=[point.step for point in split],
-                y=[getattr(point, field) for point in split],
-                name=name,
-                mode="lines+markers" if len(split) <= 60 else "lines",
-                line={"color": colour, "dash": dash},
-            )
-    figure.update_layout(
-        title={"text": CURVES[field], "font": {"size": 14}},
-        height=250,
-        margin={"l": 0, "r": 8, "t": 36, "b": 0},
-        hovermode="x unified",
-        showlegend=field == "reward",
-        legend={"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
-        xaxis={"title": "step", "dtick": 1 if points[-1].step - points[0].step <= 10 else None},
-        yaxis={"rangemode": "tozero", "tickformat": ".0%" if field == "failed_call_share" else None},
-        uirevision=field,  # Zoom survives a refresh.
-    )
-    return figure
+@dataclass(frozen=True)
+class Series:
+    name: str
+    colour: str
+    steps: tuple[int, ...]
+    values: tuple[float | None, ...]
+    addresses: tuple[str, ...]
+    is_dotted: bool = False
+
+
+def series(
+    run: str, name: str, colour: str, points: Iterable[Any], value: Callable[[Any], float | None]
+) -> list[Series]:
+    """Training as a line and validation as a dotted one, where they have any values. Each point needs a `step`."""
+    found, ordered = [], sorted((point for point in points if point.step is not None), key=lambda point: point.step)
+    for validate in (False, True):
+        split = [point for point in ordered if getattr(point, "validate", False) == validate]
+        values = tuple(map(value, split))
+        if any(item is not None for item in values):
+            steps = tuple(point.step for point in split)
+            label = ", ".join(filter(None, [name, "validation" if validate else "" if name else "training"]))
+            addresses = tuple(place.step(run, step, validate) for step in steps)
+            found.append(Series(label, AMBER if validate and not name else colour, steps, values, addresses, validate))
+    return found
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: tuple[Series, ...]
+    unit: str = ""  # "%" for shares, "s" for seconds
+    is_stacked: bool = False
+
+
+def grid(charts: Sequence[Chart], columns: int = 3) -> None:
+    """Those without any values are left out."""
+    shown = [chart for chart in charts if chart.lines]
+    for start in range(0, len(shown), columns):
+        for column, chart in zip(st.columns(columns, gap="small"), shown[start : start + columns], strict=False):
+            with column.container(border=True):
+                st.plotly_chart(_figure(chart), key=f"chart-{shown.index(chart)}", config={"displayModeBar": False})
+
+
+def literal(label: str) -> str:
+    """Plotly reads HTML in its labels, TeX between dollar signs, and %{...} as a field."""
+    cut = label if len(label) <= LONGEST_LABEL else label[: LONGEST_LABEL - 1] + "…"
+    return html.escape(cut, quote=False).replace("$", "&#36;").replace("%", "&#37;")
+
+
+@functools.lru_cache(maxsize=64)
+def _figure(chart: Chart) -> Any:
+    steps = [step for line in chart.lines for step in line.steps]
+    first, last = min(steps), max(steps)
+    layout = {
+        "title": {"text": literal(chart.title), "font": {"size": 14}, "y": 0.97, "yanchor": "top"},
+        "height": HEIGHT,
+        "margin": {"l": 0, "r": 4, "t": 28, "b": 0},
+        "hovermode": "x unified",
+        "hoverlabel": {"namelength": -1},
+        "barmode": "stack",
+        "showlegend": [line.name for line in chart.lines] != ["training"],
+        "legend": {"orientation": "h", "y": -0.14, "yanchor": "top", "font": {"size": 11}, "traceorder": "normal"},
+        "xaxis": {
+            "dtick": 1 if last - first <= 10 else None,
+            "tickformat": "d",
+            "unifiedhovertitle": {"text": "Step %{x}"},
+        },
+        "yaxis": {
+            "rangemode": "tozero",
+            "tickformat": ".3~%" if chart.unit == "%" else None,
+            "ticksuffix": " s" if chart.unit == "s" else None,
+            "hoverformat": ".1%" if chart.unit == "%" else ",.4~r",
+            "fixedrange": True,
+        },
+    }
+    return go.Figure([_trace(line, chart.is_stacked) for line in chart.lines], layout)
+
+
+def _trace(line: Series, is_stacked: bool) -> dict[str, Any]:
+    trace = {"name": literal(line.name), "x": line.steps, "y": line.values, "customdata": line.addresses}
+    if is_stacked and len(line.steps) <= MARKERS_UP_TO:
+        return trace | {"type": "bar", "marker": {"color": line.colour}}
+    if is_stacked:
+        return trace | {"type": "scatter", "stackgroup": "all", "line": {"width": 0}, "fillcolor": line.colour}
+    return trace | {
+        "type": "scatter",
+        "mode": "lines+markers" if len(line.steps) <= MARKERS_UP_TO else "lines",
+        "line": {"color": line.colour, "width": 2, "dash": "dot" if line.is_dotted else "solid"},
+    }

@@ -4,18 +4,25 @@ import os
 from pathlib import Path
 
 import streamlit as st
+from starlette.middleware import Middleware
+
+from rollscope.dashboard.access import PARAMETER, Gate
 
 DIRECTORY_VARIABLE = "ROLLSCOPE_UI_DIR"
+LOCAL_NAMES = ("127.0.0.1", "localhost", "::1")
+ALL_INTERFACES = ("0.0.0.0", "::")
 
 
-def serve(directory: Path, port: int) -> None:
+def serve(directory: Path, host: str, port: int, token: str | None) -> None:
     os.environ[DIRECTORY_VARIABLE] = str(directory.expanduser().absolute())
-    print(f"rollscope: the dashboard is at http://127.0.0.1:{port}", flush=True)
-    st.App(Path(__file__).with_name("app.py")).run(
+    name = "127.0.0.1" if host in ALL_INTERFACES else f"[{host}]" if ":" in host else host
+    print(f"rollscope: the dashboard is at http://{name}:{port}" + f"/?{PARAMETER}=..." * bool(token), flush=True)
+    # Without a token, any web page could reach it under a name of its own, by DNS rebinding.
+    gate = Middleware(Gate, token=token, names=None if token else {*LOCAL_NAMES, host.lower()})
+    st.App(Path(__file__).with_name("app.py"), middleware=[gate]).run(
         config={
-            "server.address": "127.0.0.1",
+            "server.address": host,
             "server.port": port,
-            "server.allowedHosts": ["127.0.0.1", "localhost"],  # against DNS rebinding
             "server.headless": True,
             "server.fileWatcherType": "none",
             "browser.gatherUsageStats": False,
@@ -23,6 +30,7 @@ def serve(directory: Path, port: int) -> None:
             "client.toolbarMode": "viewer",
             "logger.hideWelcomeMessage": True,
             "runner.magicEnabled": False,
+            "runner.postScriptGC": False,  # A full collection each second would cost more than the redraw.
             "theme.light.primaryColor": "#2563eb",
             "theme.dark.primaryColor": "#60a5fa",
             "theme.baseFontSize": 15,

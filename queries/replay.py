@@ -1,67 +1,87 @@
-"""One trajectory, whole: what the model saw, said and got back on each turn. Metadata is JSON text."""
+"""One trajectory, whole: what the model saw, said and got back on each turn.
 
-import functools
-from dataclasses import dataclass, field
-from pathlib import Path
+Metadata is JSON text, and `started_at` is in seconds since 1970. What was not recorded is None.
+"""
 
+import json
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from rollscope.queries.cells import plain
+from rollscope.queries.spelling import Speller, load_speller
 from rollscope.queries.store import Store
-from rollscope.tracer.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class Call:
-    turn: int | None
-    tool: str | None
+class Span:
     status: str
+    error: str | None
+    metadata: str | None
+    started_at: float | None
+    seconds: float | None
+
+
+@dataclass(frozen=True)
+class Call(Span):
+    trajectory_id: str
+    turn: int | None
+    position: int
+    tool: str | None
     arguments: str | None
     result: str | None
     delivered: str | None
     reward: float | None
-    error: str | None
     traceback: str | None
-    metadata: str | None
     extras: str | None
     events: str | None
-    seconds: float | None
+    server: str | None
+    attempts: int | None
+    queue_seconds: float | None
 
 
 @dataclass(frozen=True)
-class Compression:
+class Compression(Span):
     turn: int
     kind: str
     tokens_before: int | None
     tokens_after: int | None
-    error: str | None
-    metadata: str | None
+
+    @property
+    def summary(self) -> str | None:
+        summary = json.loads(self.metadata or "{}").get("summary")
+        return summary if isinstance(summary, str) else None
 
 
 @dataclass(frozen=True)
-class Turn:
+class Turn(Span):
+    trajectory_id: str
     turn: int
-    status: str
-    prompt_tokens: int
+    prompt_tokens: int | None
     shared_tokens: int
+    output_tokens: int | None
     new_prompt_ids: list[int]
     output_ids: list[int]
-    error: str | None
+    logprobs: list[float] | None
+    prompt_text: str | None  # in place of ids, in a run that was imported from text
+    output_text: str | None
     traceback: str | None
-    metadata: str | None
-    seconds: float | None
+
+
+@dataclass(frozen=True)
+class Reward(Span):
+    reward: float | None
+    traceback: str | None
 
 
 @dataclass(frozen=True)
 class Sequence:
+    sequence: int
     prompt_tokens: int
     response_tokens: int
     trained_tokens: int
-    metadata: str | None
-
-
-@dataclass(frozen=True)
-class Reward:
-    status: str
-    reward: float | None
-    error: str | None
+    mask_edges: list[int]  # where in the response each run of trained tokens starts and stops
+    reward: float | None  # the trainer's
+    advantage: float | None
     metadata: str | None
 
 
@@ -78,9 +98,12 @@ class Replay:
     status: str
     end_reason: str | None
     reward: float | None
+    advantage: float | None
+    pruned: bool
     error: str | None
     traceback: str | None
     metadata: str | None
+    started_at: float | None
     seconds: float | None
     tokenizer: str | None
     turns: list[Turn] = field(default_factory=list)
@@ -88,7 +111,18 @@ class Replay:
     compressions: list[Compression] = field(default_factory=list)
     sequences: list[Sequence] = field(default_factory=list)
     rewards: list[Reward] = field(default_factory=list)
-    vocabulary: Vocabulary | None = None
+    speller: Speller | None = None
+
+    @property
+    def imported(self) -> str | None:
+        """Where it came from, if the recorder did not see it."""
+        match json.loads(self.metadata or "{}").get("imported"):
+            case {"file": str(file), "inferred": list(inferred), "missing": list(missing)} as source:
+                line = f":{source['line']}" if source.get("line") else ""
+                lists = {"Inferred": inferred, "Not in the source": missing}
+                notes = [f"{title}: {', '.join(map(str, items))}." for title, items in lists.items() if items]
+                return " ".join([f"Imported from {file}{line}.", *notes])
+        return None
 
     def calls_of(self, turn: int | None) -> list[Call]:
         return [call for call in self.calls if call.turn == turn]
@@ -114,27 +148,58 @@ class Replay:
 
     def text(self, ids: list[int]) -> str:
         """The ids as text, or as numbers if the run has no tokenizer."""
-        return self.vocabulary.decode(ids) if self.vocabulary else " ".join(map(str, ids))
+        return self.speller.vocabulary.decode(ids) if self.speller else " ".join(map(str, ids))
+
+    def pieces(self, ids: list[int]) -> list[str]:
+        """The text of each id."""
+        return self.speller.pieces(ids) if self.speller else [f"{token} " for token in ids]
+
+    def added_by(self, turn: Turn) -> str:
+        """The part of its prompt that the previous prompt and output did not have."""
+        return self.text(turn.new_prompt_ids) if turn.prompt_text is None else turn.prompt_text
+
+    def said_in(self, turn: Turn) -> str:
+        return self.text(turn.output_ids) if turn.output_text is None else turn.output_text
 
 
 def load_replay(store: Store, trajectory_id: str) -> Replay | None:
-    replay = next(iter(store.fetch("replay_trajectory", Replay, id=trajectory_id)), None)
+    replay = next(iter(store.fetch("replay/trajectory", Replay, id=trajectory_id)), None)
     if replay is None:
         return None
+    add_conversations(store, [replay])
     key = {"run": replay.run, "id": trajectory_id}
-    replay.turns = store.fetch("replay_turns", Turn, **key)
-    replay.calls = store.fetch("replay_calls", Call, **key)
-    replay.compressions = store.fetch("replay_compressions", Compression, **key)
-    replay.sequences = store.fetch("replay_sequences", Sequence, **key)
-    replay.rewards = store.fetch("replay_rewards", Reward, **key)
-    if replay.tokenizer and replay.tokenizer.isalnum():
-        replay.vocabulary = _load_vocabulary(store.runs[replay.run].directory.asset("tokenizers", replay.tokenizer))
+    replay.compressions = store.fetch("replay/compressions", Compression, **key)
+    replay.sequences = store.fetch("replay/sequences", Sequence, **key)
+    replay.rewards = store.fetch("replay/rewards", Reward, **key)
     return replay
 
 
-@functools.lru_cache(maxsize=4)
-def _load_vocabulary(path: Path) -> Vocabulary | None:
-    try:
-        return Vocabulary(path.read_text(encoding="utf-8"))
-    except Exception:  # `tokenizers` raises the bare class for a file that it cannot parse.
-        return None
+def add_conversations(store: Store, replays: list[Replay]) -> None:
+    """Load the turns and calls of some rollouts of one step."""
+    by_id = {replay.trajectory_id: replay for replay in replays}
+    scope = {"run": replays[0].run, "steps": [replays[0].step], "among": list(by_id)}
+    for turn in store.fetch("replay/turns", Turn, **scope):
+        by_id[turn.trajectory_id].turns.append(turn)
+    for call in store.fetch("replay/calls", Call, **scope):
+        by_id[call.trajectory_id].calls.append(call)
+    for replay in replays:
+        replay.speller = load_speller(store, replay.run, replay.tokenizer)
+
+
+def ids_starting_with(store: Store, prefix: str) -> list[str]:
+    """The first few."""
+    return [row["trajectory_id"] for row in store.fetch("replay/ids_starting", dict, prefix=prefix)]
+
+
+def as_json(replay: Replay) -> str:
+    """All that is on record, with metadata nested and each turn's text beside its ids."""
+
+    def nest(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        is_json = ("metadata", "extras", "events")
+        return {name: json.loads(value) if value and name in is_json else value for name, value in fields}
+
+    turns = [replace(t, prompt_text=replay.added_by(t), output_text=replay.said_in(t)) for t in replay.turns]
+    has_text = replay.speller is not None
+    document = asdict(replace(replay, speller=None, turns=turns if has_text else replay.turns), dict_factory=nest)
+    del document["speller"]
+    return json.dumps(plain(document), ensure_ascii=False)

@@ -1,8 +1,18 @@
 """A run's rollouts, filtered and paged in SQL."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from typing import Any
 
+from rollscope.queries import metadata
+from rollscope.queries.by_step import Answers, Step, fetch_by_step, gather, steps_of_page
+from rollscope.queries.finding_counts import findings_of_kind
+from rollscope.queries.search import Hit, search
 from rollscope.queries.store import Store
+
+ORDERS = ("newest", "lowest reward", "highest reward", "slowest")
+STATUSES = ("ok", "running", "error", "cancelled", "lost")
+CALL_STATUSES = ("ok", "running", "error", "timeout", "cancelled", "lost", "malformed", "unknown_tool", "dropped")
 
 
 @dataclass(frozen=True)
@@ -13,16 +23,17 @@ class RolloutFilter:
     end_reason: str | None = None
     min_reward: float | None = None
     max_reward: float | None = None
-    call_status: str | None = None  # at least one of its tool calls has this status
+    tool: str | None = None  # It called this tool, with `call_status` if that is given too.
+    call_status: str | None = None
     compressed: bool = False
+    finding: str | None = None  # a kind
+    key: str | None = None  # of the metadata
+    condition: str = ""  # on that key's value
+    text: str | None = None
 
-
-@dataclass(frozen=True)
-class FilterChoices:
-    steps: list[int]
-    statuses: list[str]
-    end_reasons: list[str]
-    call_statuses: list[str]
+    @property
+    def reads_content(self) -> bool:
+        return bool(self.finding or self.key or self.text)
 
 
 @dataclass(frozen=True)
@@ -36,20 +47,112 @@ class Rollout:
     status: str
     end_reason: str | None
     reward: float | None
+    advantage: float | None
+    pruned: bool
     seconds: float | None
     turns: int
+    output_tokens: int | None
     failed_calls: int
     compressions: int
 
 
-def filter_choices(store: Store, run: str) -> FilterChoices:
-    return store.fetch("filter_choices", FilterChoices, run=run)[0]
+@dataclass(frozen=True)
+class RolloutPage:
+    rollouts: list[Rollout]
+    hits: dict[str, Hit]
+    count: int  # in the steps that were read
+    steps_read: int
+    total_steps: int
+    is_final: bool
 
 
-def count_rollouts(store: Store, run: str, where: RolloutFilter) -> int:
-    return int(store.fetch("rollouts_count", dict, run=run, **asdict(where))[0]["count"])
+@dataclass(frozen=True)
+class _StepMatches:
+    step: int | None
+    count: int
+    hits: dict[str, Hit]
 
 
-def list_rollouts(store: Store, run: str, where: RolloutFilter, *, page: int = 0, page_size: int = 50) -> list[Rollout]:
-    """The newest first."""
-    return store.fetch("rollouts", Rollout, run=run, page_size=page_size, offset=page * page_size, **asdict(where))
+@dataclass(frozen=True)
+class Choice:
+    step: int | None
+    filter: str  # "end_reason" or "tool"
+    value: str
+
+
+def filter_choices(store: Store, run: str, *, patience: float | None = None) -> Answers[Choice]:
+    return fetch_by_step(store, run, "rollouts/choices", Choice, patience=patience)
+
+
+def find_rollouts(
+    store: Store,
+    run: str,
+    where: RolloutFilter,
+    *,
+    order: str = "newest",
+    page: int = 0,
+    page_size: int = 50,
+    patience: float | None = None,
+) -> RolloutPage:
+    """A filter that has to read the rollouts' content stops once the page is full, or `patience` seconds are up."""
+    offset = page * page_size
+    found = _match(store, run, where, offset + page_size + 1 if order == "newest" else None, patience)
+    counts = {step: matches.count for step, rows in found.by_step.items() for matches in rows}
+    steps, offset = steps_of_page(counts, offset, page_size) if order == "newest" else (list(counts), offset)
+    hits = {name: hit for step in steps for name, hit in found.by_step[step][0].hits.items()}
+    placed = store.fetch(
+        "rollouts/page",
+        dict,
+        run=run,
+        steps=steps,
+        order=order,
+        page_size=page_size,
+        offset=offset,
+        **_parameters(where, hits),
+    )
+    ids = [row["trajectory_id"] for row in placed]
+    rollouts = store.fetch("rollouts/rows", Rollout, run=run, steps=list({row["step"] for row in placed}), among=ids)
+    rollouts.sort(key=lambda rollout: ids.index(rollout.trajectory_id))
+    return RolloutPage(rollouts, hits, sum(counts.values()), len(found.by_step), found.total_steps, found.is_final)
+
+
+def _match(
+    store: Store, run: str, where: RolloutFilter, wanted: int | None, patience: float | None
+) -> Answers[_StepMatches]:
+    def compute(steps: list[Step]) -> Iterator[tuple[Step, _StepMatches]]:
+        hits = _content_hits(store, run, steps, where)
+        for row in store.fetch("rollouts/counts", dict, run=run, steps=steps, **_parameters(where, hits)):
+            yield row["step"], _StepMatches(**row, hits=hits)
+
+    def enough(by_step: dict[Step, list[_StepMatches]]) -> bool:
+        return wanted is not None and sum(matches.count for rows in by_step.values() for matches in rows) >= wanted
+
+    steps = None if where.step is None else [where.step]
+    if where.reads_content:
+        return gather(store, run, where, compute, steps=steps, patience=patience, enough=enough, largest_batch=2)
+    return gather(store, run, where, compute, steps=steps)
+
+
+def _content_hits(store: Store, run: str, steps: list[Step], where: RolloutFilter) -> dict[str, Hit]:
+    """The rollouts that meet every filter on content, each with the place where it meets the last of them."""
+    results: list[list[Hit]] = []
+    if where.key:
+        (source, pointer), (operator, operand) = (
+            metadata.parse_key(where.key),
+            metadata.parse_condition(where.condition),
+        )
+        test = {"source": source, "pointer": pointer, "operator": operator, "operand": operand}
+        results.append(store.fetch("metadata/matches", Hit, run=run, steps=steps, **test))
+    if where.finding:
+        found = findings_of_kind(store, run, where.finding, steps).rows
+        results.append([Hit(f.trajectory_id, f.turn, f.detail) for f in reversed(found) if f.trajectory_id])
+    if where.text:
+        results.append(search(store, run, steps, where.text))
+    by_id = [{hit.trajectory_id: hit for hit in hits} for hits in results]
+    return {name: hit for name, hit in by_id[-1].items() if all(name in other for other in by_id)} if by_id else {}
+
+
+def _parameters(where: RolloutFilter, hits: dict[str, Hit]) -> dict[str, Any]:
+    handled = ("step", "finding", "key", "condition", "text")
+    plain = {name: value for name, value in asdict(where).items() if name not in handled}
+    return plain | {"among": list(hits) if where.reads_content else None}

@@ -1,191 +1,149 @@
-"""One rollout, turn by turn: what the model saw, said and got back."""
+"""One rollout: its conversation, with its context, spans and training sequences beside it."""
+
+from itertools import pairwise
 
 import streamlit as st
 
-from rollscope.dashboard import text
-from rollscope.dashboard.data import REFRESH_SECONDS, choose_run, current_store, explain_unreadable
-from rollscope.queries import Replay, load_replay
-from rollscope.queries.replay import Call, Compression, Turn
-from rollscope.queries.rollouts import RolloutFilter, list_rollouts
+from rollscope.dashboard import choose, live, parts, place, tree, words
+from rollscope.dashboard.conversation import Conversation
+from rollscope.dashboard.data import PATIENCE, current_store
+from rollscope.dashboard.tree import Content, Element, el
+from rollscope.dashboard.views import tokens
+from rollscope.queries import Replay
+from rollscope.queries.finding_counts import findings_of_rollout
+from rollscope.queries.replay import Sequence, Span, Turn, as_json
 
 
 def show() -> None:
+    if place.integer("token") is not None:  # the link of a finding, as `rollscope findings` prints it
+        tokens.show()
+        return
     store = current_store()
-    if not st.query_params.get("trajectory"):
-        newest = list_rollouts(store, choose_run(store), RolloutFilter(), page_size=1)
-        if not newest:
-            st.info("No rollout has started yet.")
-            return
-        st.query_params["trajectory"] = newest[0].trajectory_id
-        st.rerun()
-    trajectory_id = st.query_params["trajectory"]
-    replay = load_replay(store, trajectory_id)
-    if replay is None:
-        st.warning("These runs hold no rollout with this id. Pick one under Rollouts.")
-        st.text(trajectory_id)
-    elif replay.status == "running":
-        _follow(trajectory_id)
-    else:
-        _replay(replay)
+    replay = choose.rollout(store)
+    live.follow(store, replay.run, [replay.step])
+    live.redraw_while(replay.status == "running")
+    findings = findings_of_rollout(store, replay, patience=PATIENCE)
+    live.redraw_while(not findings.is_final)
 
-
-@st.fragment(run_every=REFRESH_SECONDS)
-@explain_unreadable()
-def _follow(trajectory_id: str) -> None:
-    replay = load_replay(current_store(), trajectory_id)
-    if replay is None or replay.status != "running":
-        st.rerun()
-    _replay(replay)
-
-
-def _replay(replay: Replay) -> None:
-    _summary(replay)
-    turn = _choose_turn(replay) if replay.turns else None
-    if turn is None or turn is replay.turns[0]:
-        for call in replay.calls_of(None):
-            st.caption("Called before the model's first turn")
-            _call(call)
-    if turn is not None:
-        _turn(replay, turn)
-    _outcome(replay)
-
-
-def _summary(replay: Replay) -> None:
-    reward = "" if replay.reward is None else f" · reward {replay.reward:g}"
-    st.markdown(f"#### {text.step_name(replay.step, replay.validate)}{reward} {text.status_badge(replay.status)}")
-    facts = {
-        "run": replay.run,
-        "loop": replay.agent,
-        "sample": replay.sample_index,
-        "rollout": replay.rollout_n,
-        "end": replay.end_reason,
-        "took": None if replay.seconds is None else text.duration(replay.seconds),
-    }
-    st.text("  ·  ".join(f"{name} {value}" for name, value in facts.items() if value is not None))
-    text.failure(replay.error, replay.traceback)
-
-
-def _choose_turn(replay: Replay) -> Turn:
-    """The URL holds the choice, so a link or a reload leads to the same turn."""
-    turns = {str(turn.turn): turn for turn in replay.turns}
-    names = list(turns)
-    chosen = st.query_params.get("turn", "")
-    index = names.index(chosen) if chosen in turns else 0
-
-    def go_to(name: str | None) -> None:
-        st.query_params["turn"] = name or names[index]
-
-    def label(name: str) -> str:
-        number = turns[name].turn
-        has_failure = any(call.status not in ("ok", "running") for call in replay.calls_of(number))
-        marks = (
-            " :violet[:material/compress:]" * bool(replay.compressions_of(number))
-            + " :red[:material/error:]" * has_failure
-        )
-        return name + marks
-
-    st.session_state["turn_picker"] = names[index]
     with st.container(horizontal=True, vertical_alignment="center"):
-        st.button("Previous", shortcut="Left", disabled=index == 0, on_click=lambda: go_to(names[max(index - 1, 0)]))
-        is_last = index == len(names) - 1
-        st.button("Next", shortcut="Right", disabled=is_last, on_click=lambda: go_to(names[index + (not is_last)]))
-        st.pills(
-            "Turn",
-            names,
-            format_func=label,
-            key="turn_picker",
-            on_change=lambda: go_to(st.session_state["turn_picker"]),
-            label_visibility="collapsed",
+        to_tokens = el(".row.end", el("a.button", "Tokens", href=place.tokens(replay.trajectory_id)))
+        choose.heading(replay.run, *choose.trail_to(replay), aside=to_tokens)
+        name = f"rollout-{''.join(filter(str.isalnum, replay.trajectory_id))}.json"
+        st.download_button("Download JSON", lambda: as_json(replay), name, "application/json", on_click="ignore")
+    tree.draw("summary", _summary(replay))
+    if replay.turns:
+        tree.mount("player", "player", {"trajectory": replay.trajectory_id, "isRunning": replay.status == "running"})
+    conversation = Conversation(store, replay, findings.rows, opened=place.integer("prompt"))
+    side = el("aside", _context(replay), _segments(replay), _waterfall(replay))
+    tree.draw("replay", el(".replay", conversation.draw(), side, key=replay.trajectory_id))
+
+
+def _summary(replay: Replay) -> Content:
+    counted = [turn.output_tokens for turn in replay.turns if turn.output_tokens is not None]
+    figures = {
+        "Status": parts.badge(replay.status),
+        "End": words.label(replay.end_reason or words.MISSING),
+        "Reward": words.number(replay.reward),
+        "Advantage": words.number(replay.advantage, signed=True),
+        "Turns": f"{len(replay.turns):,}",
+        "Generated tokens": words.number(sum(counted) if counted else None),
+        "Took": words.duration(replay.seconds),
+        "Loop": el("span.small", replay.agent or words.MISSING),
+    }
+    return [
+        el(".card", parts.figures(figures)),
+        replay.pruned
+        and parts.notice("quiet", "Its tokens and text were pruned.", "The numbers, times and errors are left."),
+        replay.imported and parts.notice("quiet", replay.imported),
+        replay.speller is None
+        and any(turn.new_prompt_ids for turn in replay.turns)
+        and parts.notice("quiet", "This run has no readable tokenizer, so tokens are shown as ids."),
+    ]
+
+
+def _context(replay: Replay) -> Element | None:
+    lengths = {turn.turn: (turn.prompt_tokens or 0) + (turn.output_tokens or 0) for turn in replay.turns}
+    if not (longest := max(lengths.values(), default=0)):
+        return None
+
+    def column(turn: Turn) -> Element:
+        is_compressed = bool(replay.compressions_of(turn.turn))
+        sizes = f"{words.number(turn.prompt_tokens)} in the prompt, {words.number(turn.output_tokens)} generated"
+        return el(
+            "a",
+            el(
+                "i",
+                style=f"height:{(turn.prompt_tokens or 0) / longest:.1%}",
+                data_phase="compression" if is_compressed else "other",
+            ),
+            el("i", style=f"height:{(turn.output_tokens or 0) / longest:.1%}", data_phase="generating"),
+            href=place.replay(replay.trajectory_id, turn.turn),
+            title=f"Turn {turn.turn}: {sizes}" + ", after a compression" * is_compressed,
+            data_turn=turn.turn,
         )
-    return turns[names[index]]
+
+    keys = {"other": "prompt", "generating": "generated"} | (
+        {"compression": "compressed"} if replay.compressions else {}
+    )
+    legend = el(".legend", (el("span", label, data_phase=phase) for phase, label in keys.items()))
+    chart = el(".activity.context", map(column, replay.turns))
+    return parts.section("Context by turn", chart, legend, note=f"up to {longest:,} tokens")
 
 
-def _turn(replay: Replay, turn: Turn) -> None:
-    compressions = replay.compressions_of(turn.turn)
-    with st.container():
-        for compression in compressions:
-            _compression(compression)
-    saw, said = st.columns(2, gap="medium")
-    with saw:
-        st.markdown(f"**The model saw** :gray[turn {turn.turn}, {turn.prompt_tokens:,} tokens]")
-        _prompt(replay, turn, is_compressed=bool(compressions))
-    with said:
-        took = (
-            "" if turn.seconds is None else f" :gray[{len(turn.output_ids):,} tokens in {text.duration(turn.seconds)}]"
+def _segments(replay: Replay) -> Element | None:
+    def segment(sequence: Sequence) -> Element:
+        edges = [
+            0,
+            *(sequence.prompt_tokens + edge for edge in sequence.mask_edges),
+            sequence.prompt_tokens + sequence.response_tokens,
+        ]
+        runs = [
+            el("i", style=f"flex:{max(stop - start, 0)}", data_phase="trained" if index % 2 else "other")
+            for index, (start, stop) in enumerate(pairwise(edges))
+        ]
+        address = place.tokens(replay.trajectory_id, sequence=sequence.sequence)
+        reward = replay.reward if sequence.reward is None else sequence.reward
+        outcome = f"reward {words.number(reward)}, advantage {words.number(sequence.advantage, signed=True)}"
+        return el(
+            ".segment",
+            el(
+                ".row.spread",
+                parts.link(f"Sequence {sequence.sequence}", address),
+                el("span.small.muted", f"{sequence.trained_tokens:,} of {edges[-1]:,} tokens train"),
+            ),
+            el(".split", runs, title="The mask: trained tokens are green", data_href=address),
+            el(".small.muted", outcome),
         )
-        st.markdown(f"**It said**{took}" + f" {text.status_badge(turn.status)}" * (turn.status != "ok"))
-        if turn.output_ids:
-            text.verbatim(replay.text(turn.output_ids))
-        text.failure(turn.error, turn.traceback)
-        text.raw_metadata("Raw metadata of the generate call", turn.metadata)
-        if calls := replay.calls_of(turn.turn):
-            st.markdown("**It got back**")
-        for call in calls:
-            _call(call, may_be_shown_later=replay.status == "running" and turn is replay.turns[-1])
+
+    return parts.section("Training sequences", map(segment, replay.sequences)) if replay.sequences else None
 
 
-def _prompt(replay: Replay, turn: Turn, *, is_compressed: bool) -> None:
-    prompt, before = replay.prompt_ids(turn), replay.context_before(turn.turn)
-    if replay.vocabulary is None:
-        st.caption("This run has no tokenizer, so tokens are shown as ids.")
-    if prompt is None or before is None:
-        st.warning("An earlier turn is not on record, so only the new part of this prompt is known.")
-        text.verbatim(replay.text(turn.new_prompt_ids))
-    elif not turn.turn:
-        text.verbatim(replay.text(prompt))
-    else:
-        parts = {"Rewritten part" if is_compressed else "New this turn": turn.new_prompt_ids}
-        if is_compressed:
-            parts["What it replaced"] = before[turn.shared_tokens :]
-        parts["Whole prompt"] = prompt
-        for tab, ids in zip(st.tabs(list(parts)), parts.values(), strict=True):
-            with tab:
-                text.verbatim(replay.text(ids))
+def _waterfall(replay: Replay) -> Element | None:
+    spans: list[tuple[Span, str, str, int | None]] = [
+        *((turn, "generating", f"turn {turn.turn}", turn.turn) for turn in replay.turns),
+        *((call, "tool", call.tool or "(no name)", call.turn) for call in replay.calls),
+        *((item, "compression", "compression", item.turn) for item in replay.compressions),
+        *((reward, "reward", "reward", None) for reward in replay.rewards),
+    ]
+    timed = sorted(
+        (entry for entry in spans if entry[0].started_at is not None), key=lambda entry: entry[0].started_at or 0
+    )
+    if replay.started_at is None or not timed:
+        return None
+    origin = replay.started_at
+    length = (
+        max(replay.seconds or 0, *((span.started_at or 0) - origin + (span.seconds or 0) for span, *_ in timed)) or 1
+    )
 
+    def lane(span: Span, phase: str, name: str, turn: int | None) -> Element:
+        style = f"left:{((span.started_at or 0) - origin) / length:.2%};width:{(span.seconds or 0) / length:.2%}"
+        return el(
+            "a.lane",
+            el("span", name),
+            el(".track", el("b", style=style, data_phase=phase, data_status=span.status)),
+            el("span", words.duration(span.seconds)),
+            href=None if turn is None else place.replay(replay.trajectory_id, turn),
+            data_turn=turn,
+        )
 
-def _compression(compression: Compression) -> None:
-    before, after = compression.tokens_before, compression.tokens_after
-    sizes = f": {before:,} to {after:,} tokens" if before is not None and after is not None else ""
-    with st.container(border=True, horizontal=True, vertical_alignment="center"):
-        st.markdown(f":violet[:material/compress: **Context compressed before this turn**]{sizes}", width="content")
-        st.text(compression.kind)
-        if compression.metadata:
-            with st.popover("Raw metadata", type="tertiary"):
-                st.json(compression.metadata)
-    text.failure(compression.error)
-
-
-def _call(call: Call, *, may_be_shown_later: bool = False) -> None:
-    with st.container(border=True, gap="xsmall"):
-        with st.container(horizontal=True, vertical_alignment="center"):
-            st.text(call.tool or "(no name)")
-            took = f" :gray[{text.duration(call.seconds)}]" if call.seconds is not None else ""
-            st.markdown(text.status_badge(call.status) + took)
-        if call.arguments is not None:
-            text.verbatim(call.arguments)
-        text.failure(call.error, call.traceback)
-        is_whole = call.result == call.delivered
-        if call.result is not None:
-            st.caption("The tool returned, and the model was shown" if is_whole else "The tool returned")
-            text.verbatim(call.result)
-        if call.delivered is not None and not is_whole:
-            st.caption(":orange[The model was shown]")
-            text.verbatim(call.delivered)
-        if call.result is not None and call.delivered is None and not may_be_shown_later:
-            st.caption(":orange[The model was never shown this.]")
-        text.raw_metadata("Raw metadata of the tool call", call.metadata)
-        text.raw_metadata("What else the tool returned", call.extras)
-        text.raw_metadata("Attempts, progress and logs", call.events)
-
-
-def _outcome(replay: Replay) -> None:
-    st.divider()
-    text.raw_metadata("Raw metadata of the rollout: dataset row, extra fields and reward extras", replay.metadata)
-    for reward in replay.rewards:
-        if reward.status != "ok":
-            st.markdown(f"**Reward** {text.status_badge(reward.status)}")
-            text.failure(reward.error)
-        text.raw_metadata("Raw metadata of the reward", reward.metadata)
-    for number, sequence in enumerate(replay.sequences):
-        sizes = f"{sequence.response_tokens:,} response tokens, of which {sequence.trained_tokens:,} train"
-        text.raw_metadata(f"Training sequence {number}: {sizes}", sequence.metadata)
+    return parts.section("Spans", el(".waterfall", (lane(*entry) for entry in timed)))

@@ -1,0 +1,91 @@
+// Steps through the turns of the conversation on the page. The URL holds the turn, and the server is not asked.
+
+const SECONDS_PER_TURN = 1.5;
+const CONTROLS = `
+  <button aria-label="Previous" title="Previous turn (Left or K)">‹</button>
+  <button aria-label="Next" title="Next turn (Right or J)">›</button>
+  <button class="play" title="Play or pause (P)">Play</button>
+  <input type="range" aria-label="Turn" min="0" value="0">
+  <output></output>`;
+
+class Player {
+  constructor(parent) {
+    this.root = Object.assign(document.createElement("div"), { className: "rs player", innerHTML: CONTROLS });
+    [this.previous, this.next, this.play, this.slider, this.label] = this.root.children;
+    parent.append(this.root);
+    this.previous.onclick = () => this.choose(this.index - 1);
+    this.next.onclick = () => this.choose(this.index + 1);
+    this.play.onclick = () => this.setPlaying(!this.timer);
+    this.slider.oninput = () => this.choose(this.slider.valueAsNumber);
+
+    this.listeners = new AbortController();
+    const options = { signal: this.listeners.signal };
+    document.addEventListener("keydown", (event) => this.onKey(event), options);
+    document.addEventListener("rollscope:drawn", () => this.showAddress(), options);
+    window.addEventListener("popstate", () => this.showAddress(), options);
+  }
+
+  get turns() {
+    return [...document.querySelectorAll(`.conversation[data-trajectory="${CSS.escape(this.trajectory)}"] .turn`)];
+  }
+
+  get index() {
+    const turn = new URLSearchParams(location.search).get("turn");
+    return Math.max(this.turns.findIndex((section) => section.dataset.turn === turn), 0);
+  }
+
+  choose(index) {
+    const section = this.turns[index];
+    if (!section) return;
+    const url = new URL(location.href);
+    url.searchParams.set("turn", section.dataset.turn);
+    history.replaceState({}, "", url);
+    this.showAddress();
+  }
+
+  showAddress() {
+    const { turns, index } = this;
+    if (!turns.length) return;
+    const turn = turns[index].dataset.turn;
+    Object.assign(this.slider, { max: turns.length - 1, value: index });
+    this.label.textContent = `Turn ${turn} of 0–${turns.at(-1).dataset.turn}`;
+    this.previous.disabled = index === 0;
+    this.next.disabled = index === turns.length - 1;
+    for (const node of document.querySelectorAll(".replay [data-turn]")) {
+      node.toggleAttribute("data-current", node.dataset.turn === turn);
+    }
+    // A rollout that grows must not pull the reader back, so this scrolls only when the turn is another.
+    const place = new URLSearchParams(location.search).has("turn") ? turns[index] : null;
+    if (place && place !== this.scrolledTo) place.scrollIntoView({ block: "start" });
+    this.scrolledTo = place;
+  }
+
+  setPlaying(isPlaying) {
+    clearInterval(this.timer);
+    this.timer = isPlaying ? setInterval(() => this.advance(), SECONDS_PER_TURN * 1000) : null;
+    this.play.textContent = isPlaying ? "Pause" : "Play";
+    if (isPlaying) this.choose(this.next.disabled && !this.isRunning ? 0 : this.index);
+  }
+
+  advance() {
+    this.choose(this.index + 1);
+    if (this.next.disabled && !this.isRunning) this.setPlaying(false);
+  }
+
+  onKey(event) {
+    if (event.ctrlKey || event.metaKey || event.altKey || event.target.closest("input, textarea")) return;
+    const button = { ArrowLeft: this.previous, k: this.previous, ArrowRight: this.next, j: this.next, p: this.play };
+    button[event.key]?.click();
+  }
+
+  close() {
+    clearInterval(this.timer);
+    this.listeners.abort();
+  }
+}
+
+export default function ({ parentElement, data }) {
+  const player = (parentElement.player ??= new Player(parentElement));
+  Object.assign(player, JSON.parse(data)).showAddress();
+  return () => queueMicrotask(() => parentElement.isConnected || player.close());
+}

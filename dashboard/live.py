@@ -1,0 +1,70 @@
+"""Keeps a page up to date, and shows the alarm for stuck calls on top of it."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+import streamlit as st
+
+from rollscope.dashboard import parts, place, tree, words
+from rollscope.dashboard.data import current_store
+from rollscope.queries import QueryError, RunError, Store, stuck_calls
+
+TICK_SECONDS = 1.0
+REST = 2  # A page that is slow to draw is left alone for this multiple of that time.
+
+
+@dataclass
+class _Watch:
+    probes: list[tuple[Callable[[], object], object]] = field(default_factory=list)
+    rests_until: float = float("inf")
+
+
+@contextmanager
+def page() -> Iterator[None]:
+    watch = st.session_state["watch"] = _Watch()
+    started = time.monotonic()
+    _tick()
+    yield
+    # A tick that crosses a change of address on the way here brings the old address back for a moment.
+    redraw_on_change(st.query_params.to_dict)
+    watch.rests_until = time.monotonic() + REST * min(time.monotonic() - started, TICK_SECONDS)
+
+
+def redraw_on_change(probe: Callable[[], object]) -> None:
+    st.session_state["watch"].probes.append((probe, probe()))
+
+
+def redraw_while(condition: bool) -> None:
+    """For what moves with the clock, and for answers that are still being worked out."""
+    if condition:
+        redraw_on_change(time.monotonic)
+
+
+def follow(store: Store, run: str, steps: list[int | None] | None = None) -> None:
+    """Redraw when these steps change, or any step. Call it before reading them."""
+
+    def versions() -> object:
+        known = store.step_versions(run)
+        return known if steps is None else [known.get(step) for step in steps]
+
+    redraw_on_change(versions)
+
+
+@st.fragment(run_every=TICK_SECONDS)
+def _tick() -> None:
+    watch: _Watch = st.session_state["watch"]
+    calls, is_readable = [], False
+    with suppress(RunError, QueryError):  # The page itself says what is wrong.
+        calls, is_readable = stuck_calls(current_store()), True
+    was_readable, st.session_state["is_readable"] = st.session_state.get("is_readable", is_readable), is_readable
+    if time.monotonic() > watch.rests_until and any(probe() != seen for probe, seen in watch.probes):
+        st.rerun()
+    if is_readable != was_readable:
+        st.rerun()
+    alarm = None
+    if calls:
+        headline = f"{words.count(len(calls), 'stuck call')}, open for up to {calls[0].age_seconds:,.0f} s."
+        alarm = parts.notice("error", headline, parts.link("See why", place.overview(calls[0].run)))
+    tree.draw("banner", alarm)

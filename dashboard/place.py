@@ -1,0 +1,114 @@
+"""Every place has an address, and the address is all the state that a page has."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import streamlit as st
+
+NO_STEP = "none"
+VALIDATION = "validation"
+
+
+def address(page: str, **parameters: object) -> str:
+    query = urlencode({name: value for name, value in parameters.items() if value is not None}, quote_via=quote)
+    return f"./{page}?{query}".removesuffix("?")
+
+
+def here(page: str, **changes: object) -> str:
+    return address(page, **st.query_params.to_dict() | changes)
+
+
+def overview(run: str) -> str:
+    return address("", run=run)
+
+
+def step(run: str, number: int | None, validate: bool = False) -> str:
+    return address("step", run=run, **step_parameters(number, validate))
+
+
+def group(run: str, number: int | None, validate: bool, group_id: str) -> str:
+    return address("groups", run=run, **step_parameters(number, validate), group=group_id)
+
+
+def replay(trajectory_id: str, turn: int | None = None) -> str:
+    return address("replay", trajectory=trajectory_id, turn=turn)
+
+
+def tokens(trajectory_id: str, turn: int | None = None, sequence: int | None = None, token: int | None = None) -> str:
+    return address("tokens", trajectory=trajectory_id, turn=turn, sequence=sequence, token=token)
+
+
+def step_parameters(number: int | None, validate: bool) -> dict[str, str | None]:
+    return {"step": NO_STEP if number is None else str(number), "split": VALIDATION if validate else None}
+
+
+def text(name: str) -> str | None:
+    return st.query_params.get(name) or None
+
+
+def integer(name: str) -> int | None:
+    digits = text(name) or ""
+    return int(digits) if digits.removeprefix("-").isdecimal() and len(digits) < 19 else None
+
+
+def settle(**parameters: str | None) -> None:
+    """Write what a page chose by itself into the address, so that a reload leads to the same place."""
+    changes = {name: value for name, value in parameters.items() if value is not None and text(name) != value}
+    if changes:
+        st.query_params.update(changes)
+
+
+def select(
+    label: str,
+    name: str,
+    options: Sequence[str],
+    *,
+    default: str | None = None,
+    resets: Sequence[str] = (),
+    **more: Any,
+) -> str | None:
+    """A select box for one parameter. Without a default, it also takes a value that is not among the options yet."""
+    value = text(name) or default
+    if default is not None and value not in options:
+        value = default
+    listed = list(options) if value is None or value in options else [value, *options]
+    index = None if default is None else listed.index(default)
+    st.selectbox(label, listed, index=index, **{"placeholder": "Any"} | more, **_bound(name, value, resets))
+    return value
+
+
+def text_box(label: str, name: str, *, widget: Callable[..., Any] = st.text_input, **more: Any) -> str | None:
+    widget(label, **more, **_bound(name, text(name) or ""))
+    return text(name)
+
+
+def number_box(label: str, name: str) -> float | None:
+    try:
+        value = float(text(name) or "nan")
+    except ValueError:
+        value = math.nan
+    chosen = value if math.isfinite(value) else None
+    st.number_input(label, value=None, placeholder="Any", format="%g", step=0.1, **_bound(name, chosen))
+    return chosen
+
+
+def toggle(label: str, name: str) -> bool:
+    st.toggle(label, **_bound(name, bool(text(name))))
+    return bool(text(name))
+
+
+def _bound(name: str, value: object, resets: Sequence[str] = ()) -> dict[str, Any]:
+    """Streamlit's own `bind` drops a value that is not an option yet, and clears parameters that pages share."""
+    key = f"address_{name}"
+
+    def write() -> None:
+        chosen = st.session_state[key]
+        kept = {other: item for other, item in st.query_params.items() if other not in (name, "page", *resets)}
+        is_cleared = chosen is None or chosen is False or chosen == ""
+        st.query_params.from_dict(kept if is_cleared else kept | {name: "yes" if chosen is True else str(chosen)})
+
+    if key not in st.session_state or st.session_state[key] != value:  # Setting it wipes what is being typed.
+        st.session_state[key] = value
+    return {"key": key, "on_change": write}

@@ -1,0 +1,87 @@
+"""What is worth a look in a run: a summary, and the single findings of one kind."""
+
+import streamlit as st
+
+from rollscope.dashboard import charts, choose, finding_parts, live, parts, place, tree, words
+from rollscope.dashboard.data import PATIENCE, NothingToShow, current_store
+from rollscope.dashboard.tree import Element, el
+from rollscope.queries import Store
+from rollscope.queries.by_step import Answers, newest_first
+from rollscope.queries.finding_counts import combine, findings_by_step, latest_findings
+from rollscope.queries.findings import SEVERITIES, Finding, FindingGroup
+
+SHOWN_GROUPS = 100
+PAGE_SIZE = 50
+_COLOURS = dict(zip(SEVERITIES, (charts.RED, charts.AMBER, charts.BLUE), strict=True))
+
+
+def show() -> None:
+    store = current_store()
+    run = choose.run(store)
+    live.follow(store, run)
+    step = place.integer("step")
+    found = findings_by_step(store, run, steps=None if step is None else [step], patience=PATIENCE)
+    live.redraw_while(not found.is_final)
+    with st.container(horizontal=True, vertical_alignment="center"):
+        choose.heading(run, ("Findings", None))
+        box = {"width": 220, "label_visibility": "collapsed"}
+        kind = place.select(
+            "Kind", "kind", sorted({group.kind for group in found.rows}), placeholder="Every kind", **box
+        )
+        steps = [str(number) for number in newest_first(store.step_versions(run)) if number is not None]
+        place.select("Step", "step", steps, placeholder="Every step", **box | {"width": 140})
+        choose.run_box(store, run)
+
+    groups = combine(group for group in found.rows if kind in (None, group.kind))
+    reading = parts.progress_note(len(found.by_step), found.total_steps)
+    if not groups:
+        raise NothingToShow(
+            "Nothing found so far." if reading else "Nothing found.", reading or "Every check has passed."
+        )
+    left_out = len(groups) > SHOWN_GROUPS and f"The first {SHOWN_GROUPS} of {len(groups):,} causes"
+    summary = finding_parts.summary(run, groups[:SHOWN_GROUPS], step=step, with_advice=True)
+    tree.draw("findings", el(".row.muted", reading, left_out), summary)
+    if step is None:
+        charts.grid([_by_step(run, found, kind)], columns=1)
+    if kind is not None:
+        tree.draw("each-finding", _each(store, run, kind, groups))
+
+
+def _by_step(run: str, found: Answers[FindingGroup], kind: str | None) -> charts.Chart:
+    def line(severity: str) -> charts.Series:
+        counts = tuple(
+            sum(g.count for g in found.by_step[step] if g.severity == severity and kind in (None, g.kind))
+            for step in steps
+        )
+        return charts.Series(
+            severity, _COLOURS[severity], steps, counts, tuple(place.step(run, step) for step in steps)
+        )
+
+    steps = tuple(sorted(step for step in found.by_step if step is not None))
+    lines = tuple(each for each in map(line, SEVERITIES) if any(each.values))
+    return charts.Chart("Findings by step", lines, is_stacked=True)
+
+
+def _each(store: Store, run: str, kind: str, groups: list[FindingGroup]) -> Element:
+    def row(finding: Finding) -> Element:
+        address = finding_parts.address_of(finding)
+        subject = finding.trajectory_id or finding.group_id
+        return parts.row(
+            words.MISSING if finding.step is None else parts.link(str(finding.step), place.step(run, finding.step)),
+            subject and el("a.mono", words.short_id(subject), href=address),
+            words.number(finding.turn),
+            words.number(finding.token),
+            finding.detail,
+            data_href=address,
+        )
+
+    count = sum(group.count for group in groups)
+    page = parts.page_number(count, PAGE_SIZE)
+    findings = latest_findings(store, run, groups, offset=page * PAGE_SIZE, limit=PAGE_SIZE)
+    table = parts.table([">Step", "Where", ">Turn", ">Token", "Detail"], map(row, findings))
+    rollouts = parts.link(
+        "Their rollouts", place.address("rollouts", run=run, finding=kind, step=place.integer("step"))
+    )
+    return parts.section(
+        "Each of them", table, note=el("span.row", rollouts, parts.pager("findings", page, count, PAGE_SIZE))
+    )

@@ -1,0 +1,147 @@
+"""How the tools are doing, and a chart of any number in the raw metadata."""
+
+from collections.abc import Callable
+from operator import attrgetter
+
+import streamlit as st
+
+from rollscope.dashboard import charts, choose, live, parts, place, tree, words
+from rollscope.dashboard.charts import Chart
+from rollscope.dashboard.data import PATIENCE, NothingToShow, current_store
+from rollscope.dashboard.tree import Content, Element, el
+from rollscope.queries import Store, overview
+from rollscope.queries.by_step import newest_first
+from rollscope.queries.metadata import MetadataError, find_keys, key_curve
+from rollscope.queries.tools import ErrorGroup, ToolStats, combine_errors, combine_stats, tool_errors, tool_stats
+
+NO_TOOL = "(malformed or unknown)"
+CHARTED_TOOLS = 6
+SHOWN_ERRORS = 30
+PERCENTILES = ("p50", "p95", "p99")
+
+
+def show() -> None:
+    store = current_store()
+    run = choose.run(store)
+    live.follow(store, run)
+    stats, errors = tool_stats(store, run, patience=PATIENCE), tool_errors(store, run, patience=PATIENCE)
+    live.redraw_while(not (stats.is_final and errors.is_final))
+    with st.container(horizontal=True, vertical_alignment="center"):
+        choose.heading(run, ("Tools", None))
+        box = {"width": 200, "label_visibility": "collapsed"}
+        tool = place.select(
+            "Tool", "tool", sorted({row.tool for row in stats.rows if row.tool}), placeholder="Every tool", **box
+        )
+        steps = [str(number) for number in newest_first(store.step_versions(run)) if number is not None]
+        place.select("Step", "step", steps, placeholder="Every step", **box | {"width": 140})
+        choose.run_box(store, run)
+
+    step, reading = place.integer("step"), parts.progress_note(len(stats.by_step), stats.total_steps)
+    chosen = [row for row in stats.rows if tool in (None, row.tool)]
+    totals = combine_stats(row for row in chosen if step in (None, row.step))
+    failures = combine_errors(row for row in errors.rows if tool in (None, row.tool) and step in (None, row.step))
+    tree.draw(
+        "tools",
+        el(".muted", reading),
+        _table(run, totals) if totals else not reading and el("p.muted", "No tool call has ended."),
+    )
+    unfinished = {number for number, _ in overview.unfinished_steps(store, run)}
+    charts.grid(_curves(run, [row for row in chosen if row.step not in unfinished], totals), columns=2 if tool else 4)
+    tree.draw("errors", failures and _errors(failures), parts.section("Any number in the raw metadata"))
+    _metadata_chart(store, run, unfinished)
+
+
+def _table(run: str, totals: list[ToolStats]) -> Element:
+    def row(stats: ToolStats) -> Element:
+        rollouts = place.address("rollouts", run=run, tool=stats.tool, step=place.integer("step"))
+        times = [*(stats.call_percentiles or [None] * 3), *(stats.queue_percentiles or [None] * 3)]
+        return parts.row(
+            el("a.mono", stats.tool, href=place.here("tools", tool=stats.tool))
+            if stats.tool
+            else el("span.muted", NO_TOOL),
+            parts.link(f"{stats.calls:,}", rollouts, "Its rollouts") if stats.tool else f"{stats.calls:,}",
+            f"{stats.failures:,}",
+            words.percent(stats.failures / stats.calls),
+            *map(words.duration, times),
+            key=stats.tool,
+        )
+
+    timings = [f">{phase} {name}" for phase in ("Call", "Queue") for name in PERCENTILES]
+    return parts.table(["Tool", ">Calls", ">Failed", ">Error rate", *timings], map(row, totals))
+
+
+def _curves(run: str, rows: list[ToolStats], totals: list[ToolStats]) -> list[Chart]:
+    tools = [stats.tool for stats in totals[:CHARTED_TOOLS]]
+
+    def by_tool(title: str, value: Callable[[ToolStats], float | None], unit: str = "") -> Chart:
+        lines = [
+            line
+            for tool, colour in zip(tools, charts.PALETTE, strict=False)
+            for line in charts.series(run, tool or NO_TOOL, colour, [row for row in rows if row.tool == tool], value)
+        ]
+        return Chart(title, tuple(lines), unit)
+
+    def percentile(field: str, index: int) -> Callable[[ToolStats], float | None]:
+        return lambda row: (getattr(row, field) or [None] * 3)[index]
+
+    def timing(title: str, field: str) -> Chart:
+        if len(tools) > 1:
+            return by_tool(f"{title}, p95", percentile(field, 1), "s")
+        named = zip(PERCENTILES, (charts.BLUE, charts.AMBER, charts.RED), strict=True)
+        lines = [charts.series(run, name, colour, rows, percentile(field, i)) for i, (name, colour) in enumerate(named)]
+        return Chart(title, tuple(line for each in lines for line in each), "s")
+
+    return [
+        by_tool("Calls by step", attrgetter("calls")),
+        by_tool("Error rate", lambda row: row.failures / row.calls if row.tool else None, "%"),
+        timing("Call time", "call_percentiles"),
+        timing("Queue time", "queue_percentiles"),
+    ]
+
+
+def _errors(groups: list[ErrorGroup]) -> Element:
+    def example(trajectory_id: str, turn: int | None, error: str | None, arguments: str | None) -> Content:
+        link = parts.link(f"Rollout {words.short_id(trajectory_id)}", place.replay(trajectory_id, turn))
+        return el(".example", link, el("pre", arguments), el(".failure", el("pre", error)))
+
+    def row(group: ErrorGroup) -> Element:
+        examples = el(
+            "details", el("summary.mono", group.signature or "(no message)"), (example(**e) for e in group.examples)
+        )
+        return parts.row(
+            el("span.mono", group.tool) if group.tool else el("span.muted.nowrap", NO_TOOL),
+            parts.badge(group.status),
+            el(".wide", examples),
+            words.number(group.step),
+            f"{group.count:,}",
+            key=f"{group.tool} {group.status} {group.signature}",
+        )
+
+    table = parts.table(["Tool", "Status", "Message", ">Last step", ">Calls"], map(row, groups[:SHOWN_ERRORS]))
+    left_out = f"The commonest {SHOWN_ERRORS} of {len(groups):,}. " * (len(groups) > SHOWN_ERRORS)
+    return parts.section("Errors", table, note=f"{left_out}Open a message for examples.")
+
+
+def _metadata_chart(store: Store, run: str, unfinished: set[int | None]) -> None:
+    keys = find_keys(store, run, patience=PATIENCE)
+    names = sorted(
+        {key.name for key in keys.rows if key.is_number}, key=lambda name: (not name.startswith("tool"), name)
+    )
+    box = {"placeholder": "Choose a key, or type one such as tool.hits", "width": 520, "label_visibility": "collapsed"}
+    key = place.select("Metadata key", "key", names, accept_new_options=True, **box)
+    live.redraw_while(not keys.is_final)
+    if key is None:
+        return
+    try:
+        curve = key_curve(store, run, key, patience=PATIENCE)
+    except MetadataError as error:
+        raise NothingToShow("That is not a key.", str(error)) from None
+    live.redraw_while(not curve.is_final)
+    points = [point for point in curve.rows if point.step not in unfinished]
+    if not points and curve.is_final:
+        raise NothingToShow("No finished step has a number under this key.", el("code", key))
+    lines = {"mean": charts.BLUE, "highest": charts.GREEN, "lowest": charts.RED}
+    drawn = [
+        line for name, colour in lines.items() for line in charts.series(run, name, colour, points, attrgetter(name))
+    ]
+    charts.grid([Chart(key, tuple(drawn))], columns=1)

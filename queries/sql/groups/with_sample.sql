@@ -1,0 +1,1 @@
+SELECT DISTINCT step FROM stored.trajectories WHERE sample_index IS NOT DISTINCT FROM $sample_index AND validate = $validate

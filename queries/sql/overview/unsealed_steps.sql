@@ -1,0 +1,1 @@
+SELECT DISTINCT step FROM live.trajectories WHERE run = $run

@@ -1,1 +1,0 @@
-SELECT status, reward, error, metadata FROM rewards WHERE run = $run AND trajectory_id = $id ORDER BY started_at

@@ -1,0 +1,1 @@
+SELECT step, count(*) AS count FROM (#include rollouts/matching) GROUP BY step

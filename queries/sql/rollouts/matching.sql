@@ -1,0 +1,13 @@
+SELECT *
+FROM trajectories
+WHERE ($validate IS NULL OR validate = $validate)
+    AND ($status IS NULL OR status = $status)
+    AND ($end_reason IS NULL OR end_reason = $end_reason)
+    AND ($min_reward IS NULL OR reward >= $min_reward AND NOT isnan(reward))
+    AND ($max_reward IS NULL OR reward <= $max_reward)
+    AND ($among IS NULL OR trajectory_id IN (SELECT unnest($among::TEXT[])))
+    AND (NOT $compressed OR trajectory_id IN (SELECT trajectory_id FROM stored.compressions))
+    AND ($tool IS NULL AND $call_status IS NULL OR trajectory_id IN (
+        SELECT trajectory_id FROM stored.tool_calls
+        WHERE ($tool IS NULL OR tool = $tool) AND ($call_status IS NULL OR status = $call_status)
+    ))

@@ -1,0 +1,8 @@
+SELECT
+    step, CASE WHEN status NOT IN ('unknown_tool', 'malformed') THEN tool END AS tool, status,
+    regexp_replace(left(split_part(coalesce(error, ''), chr(10), 1), 160), '\b[0-9a-f-]{8,}\b|\d+(\.\d+)?', '#', 'g') AS signature,
+    count(*) AS count,
+    max({trajectory_id: trajectory_id, turn: turn, error: left(error, 400), arguments: left(arguments, 400)}, 3) AS examples
+FROM stored.tool_calls
+WHERE status NOT IN ('ok', 'running')
+GROUP BY ALL
