@@ -20,6 +20,7 @@ pytest_plugins = ["support.browser"]
 def _isolate(monkeypatch, tmp_path):
     monkeypatch.setenv("ROLLSCOPE_DIR", str(tmp_path / "default-runs"))
     monkeypatch.setattr(secrets, "_secrets", ())
+    monkeypatch.setattr(secrets, "_in_json", ())
     yield
     for recorder in list(_recorders):
         recorder.close(timeout=0)

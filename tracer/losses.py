@@ -1,5 +1,6 @@
 """The recorder is a guest: its own failures are counted and warned of once, and never raised."""
 
+import functools
 import logging
 import os
 from types import TracebackType
@@ -16,15 +17,13 @@ class Losses:
         self.counts = dict(counts or {})
         # rollscope's own tests set this, so that the guard cannot hide a bug from them.
         self.strict = os.environ.get("ROLLSCOPE_STRICT") == "1"
+        # `with guard(activity)` is for rollscope's own code. Cancellation and Ctrl-C pass through it.
+        self.guard = functools.cache(functools.partial(_Guard, self))
 
     def add(self, reason: str, count: int = 1, detail: str = "") -> None:
         if reason not in self.counts:
             logger.warning("rollscope: %s. Training goes on; the dashboard counts repeats. %s", reason, detail)
         self.counts[reason] = self.counts.get(reason, 0) + count
-
-    def guard(self, activity: str) -> "_Guard":
-        """A `with` block for rollscope's own code. Cancellation and Ctrl-C pass through it."""
-        return _Guard(self, activity)
 
 
 class _Guard:

@@ -7,7 +7,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -29,11 +29,11 @@ RowT = TypeVar("RowT", bound=SpanRow)
 
 def as_number(kind: type[int] | type[float], value: Any) -> Any:
     """A value for a numeric column, which may have come as a tensor, or None if it is no such number."""
-    with suppress(Exception):
-        number = kind(value)
-        if kind is float or -(2**63) <= number < 2**63:
-            return number
-    return None
+    try:
+        number = None if value is None else kind(value)
+    except Exception:
+        return None
+    return number if number is None or kind is float or -(2**63) <= number < 2**63 else None
 
 
 class Operation(Generic[RowT]):
@@ -44,12 +44,10 @@ class Operation(Generic[RowT]):
         self.span: trace.Span = trace.INVALID_SPAN
         self.ended = False
         self.error_type = "_OTHER"  # OpenTelemetry's `error.type`, should the operation fail
-        self._notes: dict[str, Any] = {}
         # Where the work runs, for the watchdog.
         self.thread_id = threading.get_ident()
-        self.task: asyncio.Task[Any] | None = None
-        with suppress(RuntimeError):
-            self.task = asyncio.current_task()
+        loop = asyncio._get_running_loop()
+        self.task: asyncio.Task[Any] | None = loop and asyncio.current_task(loop)
         # What to show while it is slow.
         self.server: str | None = None
         self.progress: str | None = None
@@ -81,12 +79,9 @@ class Operation(Generic[RowT]):
     def note(self, **metadata: object) -> None:
         """Add keys to the `metadata` column. Values are copied now, so later changes to them are not seen."""
         with self.recorder.losses.guard("metadata"):
-            self._notes |= self.recorder.snapshot(metadata)
-
-    def encode_notes(self) -> None:
-        """Bring the `metadata` column up to date, for the journal."""
-        if self._notes:
-            self.row.metadata = raw.dump(self._notes)
+            if metadata:
+                text = self.recorder.encode(metadata)
+                self.row.metadata = raw.merge(self.row.metadata, text) if self.row.metadata else text
 
     def fail(self, cause: BaseException | str, status: Status | None = None) -> None:
         """Mark the operation as failed. The first cause stands, since later ones tend to be its consequences."""
@@ -169,9 +164,9 @@ class ToolCall(Operation[ToolCallRow]):
             if result is not None and not (isinstance(result, str) and is_unicode(result)):
                 extras["result"] = result  # The text column cannot hold it exactly.
             if metadata is not None:
-                self.row.metadata = raw.dump(self.recorder.snapshot(metadata))
+                self.row.metadata = self.recorder.encode(metadata)
             if extras:
-                self.row.extras = raw.dump(self.recorder.snapshot(extras))
+                self.row.extras = self.recorder.encode(extras)
 
     def will_show(self, text: str) -> None:
         """Say what the loop puts in the next prompt for this call. It counts as delivered once that prompt is sent."""

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from rollscope.tracer.losses import Losses
-from rollscope.tracer.secrets import mask, mask_bytes
+from rollscope.tracer.secrets import is_in_json, mask, mask_bytes
 from rollscope.tracer.text import describe_error, format_traceback, is_unicode, storable
 
 TAGS = frozenset(
@@ -33,11 +33,23 @@ MAX_INLINE_BYTES = 64 << 10
 
 StoreBlob = Callable[[bytes], list[str]]
 
+_read_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
 _SCALAR_BASES: dict[type, Any] = {str: str.__str__, int: int.__int__, float: float.__float__}
+_ONLY_TEXT = frozenset({str})
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 
 
 def encode(value: object, losses: Losses | None = None, store_blob: StoreBlob | None = None) -> str:
+    """Most metadata is a few plain values, which need no walk: one look at their text shows that all is well."""
+    if _is_small_and_plain(value):
+        try:
+            text = dump(value)
+        except UnicodeEncodeError:
+            pass
+        else:
+            if '"$' not in text and not is_in_json(text):
+                return text
     return dump(snapshot(value, losses, store_blob))
 
 
@@ -54,9 +66,35 @@ def dump(copy: Any) -> str:
     return msgspec.json.encode(copy).decode()
 
 
+def merge(first: str, second: str) -> str:
+    """Two encoded objects as one. Where both have a key, the second's value stands."""
+    return dump(_read_members(first) | _read_members(second))
+
+
 def decode(text: str) -> Any:
     """Undo `encode` for Python's own types. Arrays, images, sets and objects stay as their tags."""
     return json.loads(text, object_hook=_untag)
+
+
+def _is_small_and_plain(value: object) -> bool:
+    """Whether JSON holds it as it is. The limit also ends the search in a cycle."""
+    pending: list[Any] = [value]
+    for item in pending:
+        kind = type(item)
+        if item is None or kind is str or kind is bool:
+            continue
+        if kind is int or kind is float:
+            if not -(2**63) <= item < 2**63:  # This also refuses NaN.
+                return False
+        elif (kind is not dict and kind is not list) or len(pending) + len(item) > MAX_DEPTH:
+            return False
+        elif kind is list:
+            pending += item
+        elif _ONLY_TEXT.issuperset(map(type, item)):
+            pending += item.values()
+        else:
+            return False
+    return True
 
 
 def _untag(item: dict[str, Any]) -> Any:

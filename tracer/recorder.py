@@ -155,9 +155,9 @@ class Recorder:
             row.group_id, row.rollout_n, row.sequence = storable(str(group_id)), int(rollout_n), int(sequence)
             self.write(row)
 
-    def snapshot(self, value: object) -> Any:
-        """A copy of `value` that JSON can hold, with its large arrays and images stored apart."""
-        return raw.snapshot(value, self.losses, self._blobs.store)
+    def encode(self, value: object) -> str:
+        """`value` as JSON text, with its large arrays and images stored apart."""
+        return raw.encode(value, self.losses, self._blobs.store)
 
     def write(self, row: Row) -> None:
         """Record a row that is no span."""

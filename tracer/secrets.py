@@ -1,6 +1,7 @@
 """Credentials that the user configured, and their removal from whatever is stored or logged."""
 
 import base64
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -22,15 +23,17 @@ _AUTHORIZATION = re.compile(r"\b(?:Bearer|Basic) ((?=\S*[\d_=-])[\w.~+/=-]{8,})"
 _URL_PARAMETER = re.compile(r"[?&]([\w.-]+)=([^&#\s]+)")
 
 _secrets: tuple[str, ...] = ()
+_in_json: tuple[str, ...] = ()
 
 
 def register_secret(value: str) -> None:
     """From now on, this process stores `[masked]` wherever `value` would have been."""
-    global _secrets
+    global _secrets, _in_json
     # A server that echoes "Bearer abc" is as likely to echo "abc".
     forms = {value, unquote(value), quote(value, safe=""), re.sub(r"(?i)^(bearer|basic|token)\s+", "", value)}
     forms = {form for form in forms if len(form) >= MIN_LENGTH}
     _secrets = tuple(sorted({*_secrets, *forms}, key=len, reverse=True))
+    _in_json = tuple(json.dumps(secret, ensure_ascii=False)[1:-1] for secret in _secrets)
 
 
 def mask(text: str) -> str:
@@ -38,6 +41,11 @@ def mask(text: str) -> str:
         if secret in text:
             text = text.replace(secret, MASK)
     return text
+
+
+def is_in_json(text: str) -> bool:
+    """Whether a credential is in JSON text, where some of its characters may be escaped."""
+    return any(map(text.__contains__, _in_json))
 
 
 def mask_bytes(data: bytes) -> bytes:

@@ -2,7 +2,6 @@
 
 import os
 import random
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
 from opentelemetry import trace
@@ -15,7 +14,6 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from rollscope.tracer import raw
 from rollscope.tracer.channel import Channel
 from rollscope.tracer.journal import Frame, Kind, encode_payload
-from rollscope.tracer.secrets import mask
 from rollscope.tracer.thresholds import History
 
 if TYPE_CHECKING:
@@ -62,18 +60,8 @@ class JournalProcessor(SpanProcessor):
 
 def _encode(operation: "Operation[Any]", span: ReadableSpan) -> bytes:
     attributes: Any = span.attributes
-    operation.row.attributes = _encode_attributes(attributes.copy())
-    operation.encode_notes()
+    operation.row.attributes = raw.encode(dict(attributes.copy()))
     return encode_payload(operation.row)
-
-
-def _encode_attributes(attributes: dict[str, Any]) -> str:
-    """The SDK has reduced these to plain values, so the slow walk is needed only for NaN, odd text or a credential."""
-    with suppress(TypeError, ValueError):
-        text = raw.dump(attributes)
-        if "null" not in text and "\\" not in text and mask(text) is text:
-            return text
-    return raw.encode(attributes)
 
 
 class _PrivateIds(IdGenerator):

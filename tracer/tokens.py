@@ -2,8 +2,7 @@
 
 import struct
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 # Some of verl's token builders replace the model's closing token, or a two-token separator, when they append a
 # tool result. That is no compression.
@@ -24,8 +23,9 @@ def pack(code: str, values: Iterable[Any] | None) -> bytes | None:
         return None
     values = as_list(values)
     try:
-        return struct.pack(f"<{len(values)}{code}", *values)
-    except (struct.error, OverflowError):
+        # Both take half the time of `struct.pack`, which copies its arguments twice.
+        return bytes(bytearray(values)) if code == "b" else struct.Struct(f"<{len(values)}{code}").pack(*values)
+    except (struct.error, OverflowError, TypeError, ValueError):
         # The slow path: a logprob that is None or beyond float32, or a mask of floats.
         return struct.pack(f"<{len(values)}{code}", *map(_to_float32 if code == "f" else int, values))
 
@@ -50,11 +50,10 @@ def common_prefix(first: TokensT, second: TokensT) -> int:
     return low
 
 
-@dataclass(frozen=True, slots=True)
-class Delta:
+class Delta(NamedTuple):
     shared: int
     new_ids: list[int]
-    last_output: list[int]
+    last_output: list[int]  # empty if the prompt has all of it in place
     tokens_before: int
     is_rewrite: bool  # the prompt does not extend the previous prompt and output
 
@@ -70,11 +69,16 @@ class ContextWindow:
         return len(self._ids)
 
     def replace(self, prompt_ids: list[int]) -> Delta:
-        before, shared = len(self._ids), common_prefix(self._ids, prompt_ids)
-        is_rewrite = shared < max(self._prompt_tokens, before - BOUNDARY_TOKENS)
-        delta = Delta(shared, prompt_ids[shared:], self._ids[self._prompt_tokens :], before, is_rewrite)
-        self._ids[shared:] = delta.new_ids
+        before, prompt_before, new_ids = len(self._ids), self._prompt_tokens, prompt_ids[len(self._ids) :]
         self._prompt_tokens = len(prompt_ids)
+        # Lists of the same int objects compare by address. A slice of the prompt would touch each of those objects.
+        self._ids += new_ids
+        if self._ids == prompt_ids:
+            return Delta(before, new_ids, [], before, False)
+        shared = common_prefix(self._ids, prompt_ids)
+        is_rewrite = shared < max(prompt_before, before - BOUNDARY_TOKENS)
+        delta = Delta(shared, prompt_ids[shared:], self._ids[prompt_before:before], before, is_rewrite)
+        self._ids[shared:] = delta.new_ids
         return delta
 
     def extend(self, output_ids: list[int]) -> None:

@@ -134,7 +134,7 @@ class Trajectory(Operation[TrajectoryRow]):
             turns = self._turn_rows if len(self._turn_rows) == self.turn_count else None
             row = encode_sequence(turns, prompt_ids, response_ids, response_mask, logprobs)
             row.trajectory_id, row.step, row.sequence = self.id, self.row.step, self._sequence_count - 1
-            row.metadata = raw.dump(self.recorder.snapshot(metadata))
+            row.metadata = self.recorder.encode(metadata)
             self.recorder.write(row)
 
     def on_end(self, callback: Callable[[], object]) -> None:

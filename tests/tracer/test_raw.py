@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from rollscope.tracer import raw, register_secret
+from rollscope.tracer import raw, register_secret, secrets
 from rollscope.tracer.losses import Losses
 
 any_text = st.text(st.characters(exclude_categories=()) | st.characters(categories=["Cs"]))
@@ -41,6 +41,17 @@ def test_the_text_is_strict_json_that_duckdb_reads(value):
     text = raw.encode(value)
     json.loads(text, parse_constant=pytest.fail)
     assert database.execute("SELECT json_valid(?)", [text]).fetchall() == [(True,)]
+
+
+@given(values, st.text(min_size=8, max_size=10), st.booleans())
+def test_the_short_cut_for_plain_values_agrees_with_the_walk(value, secret, as_key):
+    assert raw.encode(value) == raw.dump(raw.snapshot(value))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("_secrets", "_in_json"):
+            patch.setattr(secrets, name, ())
+        register_secret(secret)
+        holder = {f"<{secret}>": 1} if as_key else [f"<{secret}>"]
+        assert raw.encode(holder) == raw.dump(raw.snapshot(holder)) != raw.dump(holder)
 
 
 def test_json_stays_as_it_is():
