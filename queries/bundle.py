@@ -1,6 +1,6 @@
 """Opens a file from `rollscope export duckdb` as the runs that it holds.
 
-The file has each `stored.<table>`, and the runs' small files in `bundle.files`. They are written out again as run
+The file has each `stored.<table>`, and the runs' small files in `stored.files`. They are written out again as run
 directories, so that every reader works on them unchanged. The file may come from a stranger: its own views never run.
 """
 
@@ -58,10 +58,10 @@ def _unpack(file: Path, *version: int) -> Path:
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     with duckdb.connect(file, read_only=True, config=_SANDBOX) as database:
         tables = {f"{s}.{t}" for s, t in database.sql("SELECT schema_name, table_name FROM duckdb_tables()").fetchall()}
-        if "bundle.files" not in tables:
+        if "stored.files" not in tables:
             raise RunError(f"{file} is a DuckDB file that rollscope did not write. {_FIX}")
         runs: dict[str, RunDirectory] = {}
-        for name, path, content in database.table("bundle.files").select("run", "path", "content").fetchall():
+        for name, path, content in database.table("stored.files").select("run", "path", "content").fetchall():
             if name not in runs:
                 runs[name] = RunDirectory.create(folder.joinpath(str(len(runs)), *_folder_names(str(name))))
             if _SMALL_FILE.fullmatch(str(path)) and isinstance(content, bytes):

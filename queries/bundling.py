@@ -19,6 +19,7 @@ from rollscope.tracer.records import TABLES
 
 BATCH_ROWS = 2048
 STEPS_AT_ONCE = 8
+_SCHEMAS = ("stored", "audit")
 _WHOLE_TABLES = ("writers", "losses")
 # How a table's rows belong to the chosen rollouts: by the first of these for which it has the columns.
 _LINKS = (("trajectory_id",), ("group_id", "rollout_n"))
@@ -28,6 +29,8 @@ Connection = duckdb.DuckDBPyConnection
 
 def write_bundle(store: Store, selection: Selection, output: Path, progress: Callable[[str], None]) -> int:
     """Returns the number of rollouts. The file appears whole or not at all."""
+    if (name := output.name.partition(".")[0]).lower() in _SCHEMAS:
+        raise RunError(f"DuckDB would confuse a file called {name} with its schema of that name. Choose another.")
     try:
         with tempfile.TemporaryDirectory(prefix=".rollscope-", dir=output.parent) as scratch:
             draft = Path(scratch, "bundle.duckdb")
@@ -82,7 +85,9 @@ def _copy_steps(source: Connection, ids: list[str] | None, file: Connection) -> 
 
 def _copy_blobs(source: Connection, run: str, file: Connection) -> None:
     tables = [f"stored.{table}" for table, row in TABLES.items() if "metadata" in row.__struct_fields__]
-    named = [file.execute(read_sql("export/bundle_blobs"), {"table": t, "run": run}).to_arrow_table() for t in tables]
+    named = [
+        file.sql(read_sql("export/bundle_blobs"), params={"table": t, "run": run}).to_arrow_table() for t in tables
+    ]
     if len(digests := pa.concat_tables(named)):
         _append(file, "blobs", _matching(source, "blobs", digests))
 
@@ -90,7 +95,7 @@ def _copy_blobs(source: Connection, run: str, file: Connection) -> None:
 def _copy_files(name: str, run: RunDirectory, file: Connection) -> None:
     for path in [run.manifest, *(path for folder in SMALL_FOLDERS for path in run.path.glob(f"{folder}/*.json"))]:
         row = {"run": [name], "path": [path.relative_to(run.path).as_posix()], "content": [path.read_bytes()]}
-        file.from_arrow(pa.table(row)).insert_into("bundle.files")
+        file.from_arrow(pa.table(row)).insert_into("stored.files")
 
 
 def _matching(source: Connection, table: str, keys: pa.Table) -> duckdb.DuckDBPyRelation:

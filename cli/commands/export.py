@@ -67,7 +67,13 @@ _service_options = _with(
     after_option,
     click.option("--again", is_flag=True, help="Forget what was sent there before."),
     click.option("--state", type=Path, metavar="DIR", help="Where to note what was sent.  [default: in the run]"),
-    click.option("--health-file", type=Path, metavar="FILE", help="Touch this file whenever there is progress."),
+    click.option(
+        "--health-file",
+        type=Path,
+        envvar="ROLLSCOPE_HEALTH_FILE",
+        metavar="FILE",
+        help="Touch this file whenever there is progress.",
+    ),
     click.option("--job", hidden=True, help="Stop following when this writer has exited."),
 )
 _request_options = _with(

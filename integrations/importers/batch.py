@@ -21,7 +21,7 @@ PROJECT = "imported"
 
 _FILE = re.compile(r".+\.(jsonl?|ndjson)(\.gz)?", re.IGNORECASE)
 # A folder with such a name says what it holds, and the one above it says of which experiment.
-_GENERIC_WORD = r"(train|training|val|valid|validation|eval|rollouts?|dumps?|data|dir|generations|traces|logs?)"
+_GENERIC_WORD = r"(verl|train|training|val|valid|validation|eval|rollouts?|dumps?|data|dir|generations|traces|logs?)"
 _GENERIC = re.compile(rf"{_GENERIC_WORD}([-_]{_GENERIC_WORD})*", re.IGNORECASE)
 _FORMATS = "verl's rollout dumps (<step>.jsonl) or OTLP JSON"
 

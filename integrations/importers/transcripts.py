@@ -14,12 +14,13 @@ _RESULTS_END = re.compile(r"\n?</tool_response>\n?assistant\n")
 _BETWEEN_RESULTS = re.compile(r"\n?</tool_response>\n?(?:(?:user|tool)\n)?<tool_response>\n?")
 _XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
 _XML_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>\n?")
-# How verl, from 0.5 on, tells the model that a call failed.
+# How verl, from 0.5 on, tells the model that a call failed. The last is how most tools do.
 _FAILURES = {
     "Unknown function '": "unknown_tool",
     "Invalid JSON in arguments for '": "malformed",
     "Error executing tool": "error",
     "Error when executing tool": "error",
+    "Error: ": "error",
 }
 
 

@@ -1,5 +1,6 @@
 """A small run with one of everything, and ways to export it."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -19,6 +20,7 @@ FAILURE = "the index is rebuilding"
 TOKENIZER = byte_tokenizer()
 
 
+@functools.lru_cache(maxsize=16)
 def ids(text):
     return list(TOKENIZER.encode(text).ids)
 
@@ -61,6 +63,15 @@ def record_sample_run(directory):
         lost.tool_call("search", {"q": "Lyonesse"})
     rollouts = {"good": good, "failed": failed, "validated": validated, "compressed": compressed, "lost": lost}
     return {name: trajectory.id for name, trajectory in rollouts.items()}
+
+
+def record_many(directory, spans):
+    """In steps of 500 rollouts, of which every tenth has a failed call."""
+    with Recorder(directory, tokenizer=TOKENIZER, model="tiny") as recorder:
+        for number in range(spans // 5):
+            record_search(recorder, step=number // 500, group_id=str(number // 4), fails=number % 10 == 0)
+            if number % 500 == 0:
+                recorder.flush()
 
 
 def recorded_spans(directory):

@@ -1,3 +1,2 @@
 CREATE SCHEMA stored;
-CREATE SCHEMA bundle;
-CREATE TABLE bundle.files (run TEXT, path TEXT, content BLOB);
+CREATE TABLE stored.files (run TEXT, path TEXT, content BLOB);
