@@ -14,7 +14,7 @@ from rollscope.dashboard import place
 BLUE, AMBER, VIOLET, GREEN, RED = "#3b82f6", "#f59e0b", "#a855f7", "#10b981", "#ef4444"
 PALETTE = (BLUE, AMBER, GREEN, VIOLET, RED, "#06b6d4", "#ec4899", "#84cc16", "#94a3b8")
 MARKERS_UP_TO = 60
-LONGEST_LABEL = 36
+LONGEST_LABEL = 48
 HEIGHT = 230
 
 
@@ -26,6 +26,7 @@ class Series:
     values: tuple[float | None, ...]
     addresses: tuple[str, ...]
     is_dotted: bool = False
+    family: str = ""  # The lines of one family share an entry in the legend.
 
 
 def series(
@@ -40,7 +41,9 @@ def series(
             steps = tuple(point.step for point in split)
             label = ", ".join(filter(None, [name, "validation" if validate else "" if name else "training"]))
             addresses = tuple(place.step(run, step, validate) for step in steps)
-            found.append(Series(label, AMBER if validate and not name else colour, steps, values, addresses, validate))
+            found.append(
+                Series(label, AMBER if validate and not name else colour, steps, values, addresses, validate, name)
+            )
     return found
 
 
@@ -55,6 +58,7 @@ class Chart:
 def grid(charts: Sequence[Chart], columns: int = 3) -> None:
     """Those without any values are left out."""
     shown = [chart for chart in charts if chart.lines]
+    columns = min(columns, len(shown)) or 1
     for start in range(0, len(shown), columns):
         for column, chart in zip(st.columns(columns, gap="small"), shown[start : start + columns], strict=False):
             with column.container(border=True):
@@ -78,8 +82,17 @@ def _figure(chart: Chart) -> Any:
         "hovermode": "x unified",
         "hoverlabel": {"namelength": -1},
         "barmode": "stack",
+        "bargap": 0.6 if last - first < 8 else 0.2,
         "showlegend": [line.name for line in chart.lines] != ["training"],
-        "legend": {"orientation": "h", "y": -0.14, "yanchor": "top", "font": {"size": 11}, "traceorder": "normal"},
+        "legend": {
+            "orientation": "h",
+            "yref": "container",
+            "y": 0,
+            "yanchor": "bottom",
+            "font": {"size": 11},
+            "traceorder": "normal",
+            "tracegroupgap": 0,
+        },
         "xaxis": {
             "dtick": 1 if last - first <= 10 else None,
             "tickformat": "d",
@@ -93,7 +106,12 @@ def _figure(chart: Chart) -> Any:
             "fixedrange": True,
         },
     }
-    return go.Figure([_trace(line, chart.is_stacked) for line in chart.lines], layout)
+    families = [line.family or line.name for line in chart.lines]
+    traces = [
+        _trace(line, chart.is_stacked) | {"legendgroup": family, "showlegend": families.index(family) == index}
+        for index, (line, family) in enumerate(zip(chart.lines, families, strict=True))
+    ]
+    return go.Figure(traces, layout)
 
 
 def _trace(line: Series, is_stacked: bool) -> dict[str, Any]:

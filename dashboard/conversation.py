@@ -17,7 +17,6 @@ from rollscope.queries.replay import Call, Compression, Reward, Turn
 
 # A loop that rewrites its context on every turn would otherwise send the whole of it fifty times.
 DIFFS_SHOWN_UNASKED = 8
-KEPT_CHARACTERS = 120  # at each end of a long stretch that a compression left alone
 HALF_WIDTH = 45
 
 
@@ -94,6 +93,7 @@ class Conversation:
             "model",
             reply.reasoning and el(".reasoning", el("h3", "Reasoning"), parts.text(reply.reasoning)),
             reply.text.strip() and parts.text(reply.text),
+            map(_request, replay.calls_of(turn.turn)),
             turn.status == "running" and el("p.muted", "Generating..."),
             parts.failure(turn.error, turn.traceback),
             el(
@@ -120,7 +120,7 @@ class Conversation:
         return _message(
             "tool",
             head,
-            call.arguments and el(".arguments", parts.text(_readable(call.arguments))),
+            call.turn is None and _request(call),
             parts.failure(call.error, call.traceback),
             self._result(call),
             self._images(call.extras),
@@ -180,7 +180,9 @@ class Conversation:
             return el("p.muted", "The tokens before and after are not on record.")
         before = el("h3", "Before", el("del", f"{diff.removed:,} removed"), el("span", f"{diff.kept:,} kept"))
         after = el("h3", "After", el("ins", f"{diff.added:,} added"), el("span", f"{diff.kept:,} kept"))
-        return el(".diff", before, after, map(_stretch, diff.stretches))
+        unsent = (compression.tokens_before or 0) - diff.removed - diff.kept
+        note = f"Before is what the model had seen and said. The loop also held {unsent:,} newer tokens, not yet sent."
+        return [el(".diff", before, after, map(_stretch, diff.stretches)), unsent > 0 and el(".advice", note)]
 
     def _images(self, json_text: str | None) -> Content:
         def picture(png: bytes | None) -> Element:
@@ -222,6 +224,12 @@ def _message(role: str, *content: Content) -> Element:
     return el(".message", el(".role", role), el(".body", content), data_role=role)
 
 
+def _request(call: Call) -> Element | None:
+    if call.status == "malformed":  # It stands in the reply as the model wrote it.
+        return None
+    return el(".request", el("strong.mono", call.tool), parts.text(_readable(call.arguments or "")))
+
+
 def _readable(arguments: str) -> str:
     """Long JSON is indented. Its values stay exactly as the model wrote them."""
     if len(arguments) > parts.CHARACTERS_PER_LINE:
@@ -236,8 +244,4 @@ def _stretch(stretch: Stretch) -> Content:
             el(".removed" if stretch.before else ".gap", parts.text(stretch.before, width=HALF_WIDTH)),
             el(".added" if stretch.after else ".gap", parts.text(stretch.after, width=HALF_WIDTH)),
         ]
-    text: Content = stretch.before
-    if len(stretch.before) > 3 * KEPT_CHARACTERS:
-        skipped = el("span.skipped", f"{len(stretch.before) - 2 * KEPT_CHARACTERS:,} more characters kept")
-        text = [stretch.before[:KEPT_CHARACTERS], skipped, stretch.before[-KEPT_CHARACTERS:]]
-    return [el(".kept", el("pre", text))] * 2
+    return [el(".kept", el("pre", parts.abridged(stretch.before, "kept")))] * 2

@@ -1,15 +1,17 @@
 """The store that all pages and browser tabs share."""
 
+import functools
 import os
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-
-import streamlit as st
+from contextlib import contextmanager, suppress
 
 from rollscope.dashboard import parts, tree
-from rollscope.dashboard.server import DIRECTORY_VARIABLE
-from rollscope.queries import QueryError, RunError, Store
+from rollscope.queries import QueryError, RunError, Store, load_replay, overview
+from rollscope.queries.rollouts import RolloutFilter, find_rollouts
+from rollscope.queries.sandbox import schema
 
+DIRECTORY_VARIABLE = "ROLLSCOPE_UI_DIR"
 FRESH_SECONDS = 0.2
 MEMORY_LIMIT = "400MB"
 # How long a page waits for an answer that needs the whole run, before it shows the part that is known.
@@ -20,15 +22,31 @@ class NothingToShow(Exception):
     """Ends a page early, with a headline and what to do about it."""
 
 
-@st.cache_resource(show_spinner="Opening the runs...")
-def _open(directory: str) -> Store:
-    return Store(directory, memory_limit=MEMORY_LIMIT)
+_opening = threading.Lock()
+
+
+@functools.cache
+def _open() -> Store:
+    return Store(os.environ[DIRECTORY_VARIABLE], memory_limit=MEMORY_LIMIT)
 
 
 def current_store() -> Store:
-    store: Store = _open(os.environ[DIRECTORY_VARIABLE])
+    with _opening:
+        store = _open()
     store.refresh(max_age=FRESH_SECONDS)
     return store
+
+
+def warm_up() -> None:
+    """Do what the first page would wait for, while its user is still opening a browser."""
+    with suppress(RunError, QueryError):  # That page will say what is wrong.
+        store = current_store()
+        schema(store)
+        run = overview.run_names(store)[0]
+        overview.totals(store, run)
+        overview.step_curves(store, run)
+        for newest in find_rollouts(store, run, RolloutFilter(), page_size=1).rollouts:
+            load_replay(store, newest.trajectory_id)  # for the tokenizer
 
 
 @contextmanager
@@ -39,6 +57,6 @@ def explain_problems() -> Iterator[None]:
     except NothingToShow as nothing:
         tree.draw("nothing", parts.empty(*nothing.args))
     except (RunError, QueryError) as error:
-        _open.clear()
+        _open.cache_clear()
         advice = "Reload this page once that is put right."
         tree.draw("unreadable", parts.notice("error", "The runs cannot be read.", advice, parts.text(str(error))))

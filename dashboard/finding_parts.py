@@ -37,7 +37,9 @@ def summary(run: str, groups: Sequence[FindingGroup], *, step: int | None = None
             el("a.nowrap", words.label(group.kind), href=example, title="Open the latest example"),
             [
                 el(
-                    "" if with_advice else ".clipped", group.example.detail, title=None if with_advice else group.advice
+                    ".wide" if with_advice else ".clipped",
+                    group.example.detail,
+                    title=None if with_advice else group.advice,
                 ),
                 with_advice and el(".advice", group.advice),
             ],

@@ -10,6 +10,7 @@ from rollscope.dashboard.tree import Content, Element, el
 
 FOLD_AFTER_LINES = 14
 CHARACTERS_PER_LINE = 90
+CONTEXT_LINES, CONTEXT_CHARACTERS = 2, 100
 
 _TONES = {
     "good": ("ok",),
@@ -47,6 +48,17 @@ def text(*content: Content, length_of: str | None = None, width: int = CHARACTER
         return el("pre", content)
     unfold = el("button", el("span", f"Show all {len(whole):,} characters"), el("span", "Fold"))
     return el(".fold", el("pre", content), unfold)
+
+
+def abridged(whole: str, state: str) -> Content:
+    """The first and last lines of text that is there only to show where a change is."""
+    lines = whole.splitlines(keepends=True)
+    head, tail = (
+        "".join(lines[:CONTEXT_LINES])[:CONTEXT_CHARACTERS],
+        "".join(lines[-CONTEXT_LINES:])[-CONTEXT_CHARACTERS:],
+    )
+    skipped = len(whole) - len(head) - len(tail)
+    return [head, el("span.skipped", f"{skipped:,} more characters {state}"), tail] if skipped > 40 else whole
 
 
 def details(summary: str, *content: Content) -> Element:

@@ -11,12 +11,12 @@ NO_STEP = "none"
 VALIDATION = "validation"
 
 
-def address(page: str, **parameters: object) -> str:
+def address(page: str, /, **parameters: object) -> str:
     query = urlencode({name: value for name, value in parameters.items() if value is not None}, quote_via=quote)
     return f"./{page}?{query}".removesuffix("?")
 
 
-def here(page: str, **changes: object) -> str:
+def here(page: str, /, **changes: object) -> str:
     return address(page, **st.query_params.to_dict() | changes)
 
 

@@ -1,20 +1,22 @@
 """Starts Streamlit with settings that are safe for recorded data, which its defaults are not."""
 
 import os
+import threading
 from pathlib import Path
 
 import streamlit as st
 from starlette.middleware import Middleware
 
 from rollscope.dashboard.access import PARAMETER, Gate
+from rollscope.dashboard.data import DIRECTORY_VARIABLE, warm_up
 
-DIRECTORY_VARIABLE = "ROLLSCOPE_UI_DIR"
 LOCAL_NAMES = ("127.0.0.1", "localhost", "::1")
 ALL_INTERFACES = ("0.0.0.0", "::")
 
 
 def serve(directory: Path, host: str, port: int, token: str | None) -> None:
     os.environ[DIRECTORY_VARIABLE] = str(directory.expanduser().absolute())
+    threading.Thread(target=warm_up, daemon=True).start()
     name = "127.0.0.1" if host in ALL_INTERFACES else f"[{host}]" if ":" in host else host
     print(f"rollscope: the dashboard is at http://{name}:{port}" + f"/?{PARAMETER}=..." * bool(token), flush=True)
     # Without a token, any web page could reach it under a name of its own, by DNS rebinding.

@@ -82,6 +82,13 @@ def gather(
     return memo.answer(_Request(wanted, compute, enough, largest_batch), patience)
 
 
+def known_rows(store: Store, run: str, question: Hashable) -> list[Any]:
+    """What has been gathered for a question so far, however old."""
+    with _lock:
+        memo = _memos.get(store, {}).get((run, question))
+    return [row for _, rows in memo.known.values() for row in rows] if memo else []
+
+
 def fetch_by_step(
     store: Store,
     run: str,
@@ -111,7 +118,7 @@ class _Request(Generic[T]):
 
 class _Memo(Generic[T]):
     def __init__(self) -> None:
-        self._known: dict[Step, tuple[int, list[T]]] = {}
+        self.known: dict[Step, tuple[int, list[T]]] = {}
         self._lock = threading.Lock()
         self._worker: threading.Thread | None = None
         self._error: Exception | None = None
@@ -127,11 +134,11 @@ class _Memo(Generic[T]):
         return Answers(self._rows(request), len(request.versions), is_final=not self._due(request))
 
     def _rows(self, request: _Request[T]) -> dict[Step, list[T]]:
-        return {step: self._known[step][1] for step in request.versions if step in self._known}
+        return {step: self.known[step][1] for step in request.versions if step in self.known}
 
     def _due(self, request: _Request[T]) -> list[Step]:
         rows = self._rows(request)
-        changed = [step for step in rows if self._known[step][0] < request.versions[step]]
+        changed = [step for step in rows if self.known[step][0] < request.versions[step]]
         missing = [step for step in request.versions if step not in rows]
         if request.enough and request.enough(rows):  # A step that is newer than those still goes before them.
             missing = list(request.versions)[: max(list(request.versions).index(step) for step in rows)]
@@ -143,16 +150,16 @@ class _Memo(Generic[T]):
         rows: dict[Step, list[T]] = {step: [] for step in steps}
         for step, row in request.compute(steps):
             rows[step].append(row)
-        self._known = self._known | {step: (request.versions[step], rows[step]) for step in steps}
+        self.known = self.known | {step: (request.versions[step], rows[step]) for step in steps}
 
     def _work_in_background(self, request: _Request[T], patience: float) -> None:
         self._asked_at = time.monotonic()
         with _lock:
+            worker = None
             if self._worker is None and self._due(request):
-                self._worker = threading.Thread(target=self._work, args=(request,), daemon=True)
-                self._worker.start()
-            worker = self._worker
-        if worker is not None:
+                worker = self._worker = threading.Thread(target=self._work, args=(request,), daemon=True)
+                worker.start()
+        if worker is not None:  # Work that was under way already is long, and not worth waiting for again.
             worker.join(patience)
         error, self._error = self._error, None
         if error is not None:
@@ -162,7 +169,7 @@ class _Memo(Generic[T]):
         size = 1  # The first answer comes quickly, and the later ones efficiently.
         try:
             while (batch := self._due(request)[:size]) and time.monotonic() - self._asked_at < ABANDONED_AFTER:
-                is_repeat, started = batch[0] in self._known, time.monotonic()
+                is_repeat, started = batch[0] in self.known, time.monotonic()
                 if is_repeat and started < self._rests_until:
                     break
                 self._compute(request, batch)

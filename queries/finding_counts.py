@@ -3,13 +3,42 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from importlib import resources
 
-from rollscope.queries.by_step import Answers, Enough, Step, fetch_by_step, gather, newest_first, steps_of_page
+import duckdb
+
+from rollscope.queries.by_step import Answers, Step, gather, known_rows, newest_first, steps_of_page
 from rollscope.queries.findings import SEVERITIES, Finding, FindingGroup
 from rollscope.queries.replay import Replay
-from rollscope.queries.store import Store
+from rollscope.queries.store import Store, read_sql
 
-AUDITED_AT_ONCE = 2  # steps, since the audit holds much of them in memory
+CHECKS = sorted(
+    file.name.removesuffix(".sql") for file in (resources.files("rollscope.queries") / "sql/findings").iterdir()
+)
+_NO_DETAILS = dict.fromkeys(Finding.__dataclass_fields__)
+
+
+def stream_findings(store: Store, run: str, steps: list[Step], checks: Iterable[str] = CHECKS) -> Iterator[Finding]:
+    """One check at a time, which takes a fraction of the memory and time of the `findings` view.
+
+    The recorder's losses are left out, as they belong to no step.
+    """
+    for check in checks:
+        if check != "recorder_loss":
+            yield from _run_check(store, run, check, steps)
+
+
+def _run_check(store: Store, run: str, check: str, steps: list[Step]) -> list[Finding]:
+    try:
+        return [Finding(**_NO_DETAILS | row) for row in store.fetch(f"findings/{check}", dict, run=run, steps=steps)]
+    except duckdb.OutOfMemoryException:
+        if len(steps) > 1:
+            return [finding for step in steps for finding in _run_check(store, run, check, [step])]
+    skipped = {"run": run, "step": steps[0], "kind": "unchecked", "severity": "warning", "signature": check}
+    detail = f"The check for {check} needs more memory on this step than the dashboard allows itself"
+    return [
+        Finding(**_NO_DETAILS | skipped | {"detail": detail, "advice": "Run `rollscope findings`, which has no limit."})
+    ]
 
 
 def findings_by_step(
@@ -18,19 +47,27 @@ def findings_by_step(
     *,
     steps: Iterable[Step] | None = None,
     patience: float | None = None,
-    enough: Enough[FindingGroup] | None = None,
 ) -> Answers[FindingGroup]:
-    """The recorder's losses are left out, as they belong to no step."""
-
     def compute(batch: list[Step]) -> Iterator[tuple[Step, FindingGroup]]:
-        for row in store.fetch("overview/finding_counts", dict, run=run, steps=batch):
-            step = row.pop("step")
-            by_step = {} if step is None else {step: row["count"]}
-            yield step, FindingGroup(**row | {"by_step": by_step, "example": Finding(**row["example"])})
+        alike = defaultdict(list)
+        for finding in stream_findings(store, run, batch):
+            alike[finding.step, finding.kind, finding.severity, finding.signature].append(finding)
+        for (step, kind, severity, signature), found in alike.items():
+            rollouts = len({finding.trajectory_id for finding in found} - {None})
+            by_step = {} if step is None else {step: len(found)}
+            yield step, FindingGroup(kind, severity, signature, len(found), rollouts, by_step, min(found, key=_order))
 
-    return gather(
-        store, run, "findings", compute, steps=steps, patience=patience, enough=enough, largest_batch=AUDITED_AT_ONCE
-    )
+    return gather(store, run, "findings", compute, steps=steps, patience=patience, largest_batch=8)
+
+
+def finding_kinds(store: Store, run: str) -> list[str]:
+    """Each check's own kind, and any others that have been found so far. It runs no check."""
+    found = {group.kind for group in known_rows(store, run, "findings")}
+    return sorted(found | {check for check in CHECKS if _can_report(check, check)} - {"recorder_loss"})
+
+
+def _can_report(check: str, kind: str) -> bool:
+    return f"'{kind}'" in read_sql(f"findings/{check}")
 
 
 def combine(groups: Iterable[FindingGroup]) -> list[FindingGroup]:
@@ -63,13 +100,24 @@ def latest_findings(store: Store, run: str, groups: list[FindingGroup], *, offse
 
 
 def findings_of_kind(store: Store, run: str, kind: str, steps: Iterable[Step]) -> Answers[Finding]:
-    return fetch_by_step(store, run, "overview/findings", Finding, steps=steps, kind=kind)
+    def compute(batch: list[Step]) -> list[tuple[Step, Finding]]:
+        checks = [check for check in CHECKS if _can_report(check, kind) or kind == "unchecked"]
+        found = (finding for finding in stream_findings(store, run, batch, checks) if finding.kind == kind)
+        return [(finding.step, finding) for finding in sorted(found, key=_order)]
+
+    return gather(store, run, ("findings", kind), compute, steps=steps)
 
 
 def findings_of_rollout(store: Store, replay: Replay, *, patience: float | None = None) -> Answers[Finding]:
     """Those of its whole step are kept, since the next rollout to be opened is likely a neighbour."""
-    found = fetch_by_step(
-        store, replay.run, "overview/findings", Finding, steps=[replay.step], patience=patience, kind=None
-    )
+
+    def compute(batch: list[Step]) -> list[tuple[Step, Finding]]:
+        return [(finding.step, finding) for finding in sorted(stream_findings(store, replay.run, batch), key=_order)]
+
+    found = gather(store, replay.run, "each finding", compute, steps=[replay.step], patience=patience)
     own = {step: [f for f in rows if f.trajectory_id == replay.trajectory_id] for step, rows in found.by_step.items()}
     return replace(found, by_step=own)
+
+
+def _order(finding: Finding) -> tuple[int, str, int, int]:
+    return SEVERITIES.index(finding.severity), finding.trajectory_id or "", finding.turn or 0, finding.token or 0

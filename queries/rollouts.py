@@ -129,7 +129,16 @@ def _match(
 
     steps = None if where.step is None else [where.step]
     if where.reads_content:
-        return gather(store, run, where, compute, steps=steps, patience=patience, enough=enough, largest_batch=2)
+        return gather(
+            store,
+            run,
+            where,
+            compute,
+            steps=steps,
+            patience=patience,
+            enough=enough,
+            largest_batch=4 if where.text else 16,
+        )
     return gather(store, run, where, compute, steps=steps)
 
 

@@ -119,12 +119,12 @@ class Sandbox:
 
 def serve() -> None:
     """The sandbox's own process, which ends with its parent's end of the pipe."""
-    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
     pipe = Connection(sys.stdin.fileno())
     try:
         store = _open_locked(Path(sys.argv[1]))
     except (RunError, duckdb.Error):
         store = None
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
     opened = set(store.runs) if store else None
     with suppress(EOFError, OSError):
         while True:

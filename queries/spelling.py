@@ -3,15 +3,18 @@
 import codecs
 import functools
 import re
-from collections.abc import Iterable
 from typing import Any
 
 import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from rollscope.queries.audit import load_vocabulary
 from rollscope.queries.store import Store
 from rollscope.tracer.vocabulary import Vocabulary
 
+_TAG = re.compile(r"<.+>")  # such as <tool_call>, which Qwen adds without calling it special
+_FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")  # as SentencePiece writes one
 REPLACEMENT = "\ufffd"
 # Byte-level BPE writes each byte as a printable character: itself if it is one, and otherwise the next from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -25,10 +28,17 @@ class Speller(dict[int, bytes]):
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self._file = msgspec.json.decode(vocabulary.serialised, type=_TokenizerFile)
-        self.special = frozenset(token["id"] for token in self._file.added_tokens)
+        self._is_byte_level = (self._file.decoder or {}).get("type") == "ByteLevel"
+        self.special = frozenset(
+            token["id"] for token in self._file.added_tokens if token.get("special") or _TAG.fullmatch(token["content"])
+        )
 
-    def spell(self, ids: Iterable[int]) -> str:
-        return b"".join(map(self.__getitem__, ids)).decode(errors="replace")
+    def spell_all(self, id_lists: pa.ListArray) -> list[str]:
+        """The text of each list. Arrow does the work, which makes it about ten times as quick as `decode`."""
+        coded = id_lists.flatten().dictionary_encode()
+        spelled = pa.array([self[token] for token in coded.dictionary.to_pylist()], pa.binary()).take(coded.indices)
+        grouped = pa.ListArray.from_arrays(pc.subtract(id_lists.offsets, id_lists.offsets[0]), spelled)
+        return [text.decode(errors="replace") for text in pc.binary_join(grouped, b"").to_pylist()]
 
     def pieces(self, ids: list[int]) -> list[str]:
         """The text that each token adds. A character that is split over several goes to the last of them."""
@@ -45,15 +55,19 @@ class Speller(dict[int, bytes]):
         return self[token].decode(errors="replace").encode() == self[token]
 
     def __missing__(self, token: int) -> bytes:
-        # Some decoders drop the space at the start of a text, so take what a second copy of the token adds.
-        once = self.vocabulary.decode([token])
-        text = self.vocabulary.decode([token, token])[len(once) :]
-        self[token] = (self._raw_bytes(token) or once.encode()) if REPLACEMENT in once else text.encode()
+        self[token] = (self._is_byte_level and self._raw_bytes(token)) or self._decoded(token)
         return self[token]
+
+    def _decoded(self, token: int) -> bytes:
+        once = self.vocabulary.decode([token])
+        if REPLACEMENT in once:
+            return self._raw_bytes(token) or once.encode()
+        # Some decoders drop the space at the start of a text, so take what a second copy of the token adds.
+        return self.vocabulary.decode([token, token])[len(once) :].encode()
 
     def _raw_bytes(self, token: int) -> bytes | None:
         name = self._names.get(token, "")
-        if match := re.fullmatch("<0x([0-9A-F]{2})>", name):  # SentencePiece's byte fallback
+        if not self._is_byte_level and (match := _FALLBACK_BYTE.fullmatch(name)):
             return bytes.fromhex(match[1])
         return bytes(map(_BYTE_OF.__getitem__, name)) if _BYTE_OF.keys() >= set(name) else None
 
@@ -71,6 +85,7 @@ class _Model(msgspec.Struct):
 
 class _TokenizerFile(msgspec.Struct):
     added_tokens: list[dict[str, Any]] = []
+    decoder: dict[str, Any] | None = None
     model: _Model = msgspec.field(default_factory=_Model)
 
 

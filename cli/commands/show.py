@@ -7,7 +7,7 @@ import click
 from rollscope.cli.common import BadInput, directory_argument, open_store
 from rollscope.cli.transcript import transcript
 from rollscope.queries import QueryError, Replay, Store, load_replay
-from rollscope.queries.findings import list_findings
+from rollscope.queries.finding_counts import findings_of_rollout
 from rollscope.queries.replay import as_json, ids_starting_with
 from rollscope.tracer.text import printable
 
@@ -30,7 +30,7 @@ def show(directory: Path, trajectory_id: str, turn: int | None, is_json: bool) -
         if turn is not None and all(other.turn != turn for other in replay.turns):
             known = f"Its last is {replay.turns[-1].turn}." if replay.turns else "It has none."
             raise BadInput(f"Rollout {replay.trajectory_id} has no turn {turn}. {known}")
-        findings = list_findings(store, replay.run, trajectory_id=replay.trajectory_id)
+        findings = findings_of_rollout(store, replay).rows
     except QueryError as error:
         raise BadInput(error) from None
     for line in transcript(replay, findings, turn):

@@ -71,7 +71,7 @@ def _each(store: Store, run: str, kind: str, groups: list[FindingGroup]) -> Elem
             subject and el("a.mono", words.short_id(subject), href=address),
             words.number(finding.turn),
             words.number(finding.token),
-            finding.detail,
+            el(".wide", finding.detail),
             data_href=address,
         )
 

@@ -154,7 +154,7 @@ def _head(member: Replay, own: list[Passage], parting: Divergence | None, baseli
         ),
         el(
             ".row.spread.small.muted",
-            el("span.row", f"{words.count(len(member.turns), 'turn')} ·", el("span", ending)),
+            el("span", f"{words.count(len(member.turns), 'turn')}, ", ending),
             rebase,
         ),
         key=member.trajectory_id,
@@ -179,4 +179,8 @@ def _cells(
 def _marked(text: str, character: int) -> Content:
     word = re.match(r"(?s).?\w{0,20}", text[character:])
     end = character + (word.end() if word else 0)
-    return [el("span.same", text[:character]), el("mark.parting", text[character:end]), text[end:]]
+    return [
+        el("span.same", parts.abridged(text[:character], "alike")),
+        el("mark.parting", text[character:end]),
+        text[end:],
+    ]

@@ -31,10 +31,16 @@ CURVES = {
     "output_tokens": ("Generated tokens per rollout", ""),
     "failed_call_share": ("Failed tool calls", "%"),
     "compressions": ("Compressions per rollout", ""),
-    "longest_context": ("Longest context per rollout, in tokens", ""),
+    "longest_context": ("Peak context tokens per rollout", ""),
     "seconds": ("Time for a step's rollouts", "s"),
 }
-_END_COLOURS = {"answered": charts.BLUE, "env_done": charts.GREEN, "error": charts.RED, "max_turns": charts.AMBER}
+_END_COLOURS = {
+    "answered": charts.BLUE,
+    "env_done": charts.GREEN,
+    "error": charts.RED,
+    "max_turns": charts.AMBER,
+    "response_length": charts.VIOLET,
+}
 
 
 def show() -> None:
@@ -130,7 +136,7 @@ def _findings(store: Store, run: str) -> Content:
     found = findings_by_step(store, run, patience=PATIENCE)
     live.redraw_while(not found.is_final)
     groups, reading = combine(found.rows), parts.progress_note(len(found.by_step), found.total_steps)
-    everything = groups and parts.link(f"All {words.count(len(groups), 'kind')}", place.address("findings", run=run))
+    everything = groups and parts.link(f"See all {len(groups):,}", place.address("findings", run=run))
     body = finding_parts.summary(run, groups[:SHOWN_FINDINGS]) if groups else not reading and el("p.muted", "None.")
     return found.total_steps > 0 and parts.section("Findings", body, note=el("span.row", reading, everything))
 
@@ -141,7 +147,7 @@ def _curves(store: Store, run: str, other: str | None) -> None:
         live.follow(store, other)
     if not any(points.values()):
         return
-    hint = "Finished steps. Click a point to open its step, drag to zoom and double-click to zoom out."
+    hint = "Finished steps, with validation dotted. Click a point to open its step. Drag to zoom."
     tree.draw("curves", parts.section("By step", note=hint))
 
     def curve(field: str, title: str, unit: str) -> Chart:
@@ -181,7 +187,9 @@ def _end_reasons(run: str, points: list[StepPoint]) -> Chart:
 
     def share_of(reason: str) -> list[charts.Series]:
         colour = _END_COLOURS.get(reason) or next(spare)
-        return charts.series(run, reason, colour, training, lambda p: p.end_reasons.get(reason, 0) / p.rollouts)
+        return charts.series(
+            run, words.label(reason), colour, training, lambda p: p.end_reasons.get(reason, 0) / p.rollouts
+        )
 
     reasons = sorted({reason for point in training for reason in point.end_reasons})
     lines = tuple(line for reason in reasons for line in share_of(reason))

@@ -29,7 +29,9 @@ def show() -> None:
         to_tokens = el(".row.end", el("a.button", "Tokens", href=place.tokens(replay.trajectory_id)))
         choose.heading(replay.run, *choose.trail_to(replay), aside=to_tokens)
         name = f"rollout-{''.join(filter(str.isalnum, replay.trajectory_id))}.json"
-        st.download_button("Download JSON", lambda: as_json(replay), name, "application/json", on_click="ignore")
+        st.download_button(
+            "Download JSON", lambda: as_json(replay), name, "application/json", on_click="ignore", key="download"
+        )
     tree.draw("summary", _summary(replay))
     if replay.turns:
         tree.mount("player", "player", {"trajectory": replay.trajectory_id, "isRunning": replay.status == "running"})

@@ -11,7 +11,7 @@ from rollscope.dashboard.tree import Content, Element, el
 from rollscope.queries import Store, load_replay
 from rollscope.queries.by_step import newest_first
 from rollscope.queries.conversation import split_messages
-from rollscope.queries.finding_counts import findings_by_step
+from rollscope.queries.finding_counts import finding_kinds
 from rollscope.queries.metadata import MetadataError, find_keys
 from rollscope.queries.rollouts import (
     CALL_STATUSES,
@@ -26,8 +26,7 @@ from rollscope.queries.rollouts import (
 from rollscope.queries.search import Hit
 
 PAGE_SIZE = 50
-SEARCH_PATIENCE = 0.6
-STEPS_FOR_KINDS = 24
+SEARCH_PATIENCE = 0.8
 SPLITS = {"training": False, place.VALIDATION: True}
 COLUMNS = ("Rollout", ">Step", "Group", "Status", "End", ">Reward", ">Advantage", ">Turns", ">Tokens", ">Took", "")
 _MORE_FILTERS = ("split", "min_reward", "max_reward", "call_status", "compressed", "key")
@@ -89,7 +88,7 @@ def _filters(store: Store, run: str) -> tuple[RolloutFilter, str]:
     with columns[4]:
         tool = place.select("Tool", "tool", sorted({c.value for c in choices.rows if c.filter == "tool"}))
     with columns[5]:
-        finding = place.select("Finding", "finding", _finding_kinds(store, run), accept_new_options=True)
+        finding = place.select("Finding", "finding", finding_kinds(store, run), accept_new_options=True)
     with columns[6]:
         order = place.select("Order", "order", ORDERS, default=ORDERS[0])
     with columns[7]:
@@ -97,13 +96,6 @@ def _filters(store: Store, run: str) -> tuple[RolloutFilter, str]:
         is_open = st.toggle("More", value=in_use, disabled=in_use, help="Reward, split, call status, metadata")
     where = RolloutFilter(place.integer("step"), None, status, end_reason, tool=tool, finding=finding, text=text)
     return _more_filters(store, run, where) if is_open or in_use else where, order or ORDERS[0]
-
-
-def _finding_kinds(store: Store, run: str) -> list[str]:
-    """Those of the newest steps, and of any others that have been checked. More would slow a search down."""
-    found = findings_by_step(store, run, patience=0, enough=lambda steps: len(steps) >= STEPS_FOR_KINDS)
-    live.redraw_while(not found.is_final)
-    return sorted({group.kind for group in found.rows})
 
 
 def _more_filters(store: Store, run: str, where: RolloutFilter) -> RolloutFilter:

@@ -15,7 +15,7 @@ from rollscope.queries.timeline import PHASES, Bar, Lane, Timeline, load_timelin
 
 LANES_PER_PAGE = 64
 SHOWN_AWAITED = 5
-SHOWN_GROUPS = 12
+SHOWN_GROUPS = 8
 SHOWN_FINDINGS = 8
 MOMENTS = 120
 
@@ -110,7 +110,8 @@ def _awaited(timeline: Timeline) -> Element:
         )
 
     tail = timeline.seconds - start
-    note = f"The last {len(lanes):,} added {words.duration(tail)}, {words.percent(tail / timeline.seconds)} of the step"
+    share = words.percent(tail / timeline.seconds)
+    note = f"{words.count(len(lanes), 'rollout')} added {words.duration(tail)}, {share} of the step"
     table = parts.table(["Rollout", "Its longest call", ">Late by"], map(row, lanes[:SHOWN_AWAITED]))
     return parts.section("Who the others waited for", table, note=note)
 
@@ -166,7 +167,7 @@ def _ticks(seconds: float) -> list[tuple[float, str]]:
 def _groups(store: Store, run: str, step: StepProgress) -> Content:
     groups = groups_of_step(store, run, step.step, step.validate)
     everything = place.address("groups", run=run, **place.step_parameters(step.step, step.validate))
-    note = parts.link(f"All {words.count(len(groups), 'group')}", everything)
+    note = parts.link(f"See all {len(groups):,}", everything)
     return groups and parts.section("Groups", step_parts.group_table(run, groups, slice(SHOWN_GROUPS)), note=note)
 
 
@@ -176,5 +177,5 @@ def _findings(store: Store, run: str, step: StepProgress) -> Content:
     groups = combine(found.rows)
     if not groups:
         return parts.section("Findings", el("p.muted", "None in this step." if found.by_step else "Looking..."))
-    note = parts.link(f"All {words.count(len(groups), 'kind')}", place.address("findings", run=run, step=step.step))
+    note = parts.link(f"See all {len(groups):,}", place.address("findings", run=run, step=step.step))
     return parts.section("Findings", finding_parts.summary(run, groups[:SHOWN_FINDINGS], step=step.step), note=note)

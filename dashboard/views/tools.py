@@ -46,7 +46,7 @@ def show() -> None:
         _table(run, totals) if totals else not reading and el("p.muted", "No tool call has ended."),
     )
     unfinished = {number for number, _ in overview.unfinished_steps(store, run)}
-    charts.grid(_curves(run, [row for row in chosen if row.step not in unfinished], totals), columns=2 if tool else 4)
+    charts.grid(_curves(run, [row for row in chosen if row.tool and row.step not in unfinished], totals), columns=4)
     tree.draw("errors", failures and _errors(failures), parts.section("Any number in the raw metadata"))
     _metadata_chart(store, run, unfinished)
 
@@ -71,13 +71,13 @@ def _table(run: str, totals: list[ToolStats]) -> Element:
 
 
 def _curves(run: str, rows: list[ToolStats], totals: list[ToolStats]) -> list[Chart]:
-    tools = [stats.tool for stats in totals[:CHARTED_TOOLS]]
+    tools = [stats.tool for stats in totals if stats.tool][:CHARTED_TOOLS]
 
     def by_tool(title: str, value: Callable[[ToolStats], float | None], unit: str = "") -> Chart:
         lines = [
             line
             for tool, colour in zip(tools, charts.PALETTE, strict=False)
-            for line in charts.series(run, tool or NO_TOOL, colour, [row for row in rows if row.tool == tool], value)
+            for line in charts.series(run, tool, colour, [row for row in rows if row.tool == tool], value)
         ]
         return Chart(title, tuple(lines), unit)
 
@@ -93,7 +93,7 @@ def _curves(run: str, rows: list[ToolStats], totals: list[ToolStats]) -> list[Ch
 
     return [
         by_tool("Calls by step", attrgetter("calls")),
-        by_tool("Error rate", lambda row: row.failures / row.calls if row.tool else None, "%"),
+        by_tool("Error rate", lambda row: row.failures / row.calls, "%"),
         timing("Call time", "call_percentiles"),
         timing("Queue time", "queue_percentiles"),
     ]

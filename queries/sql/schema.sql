@@ -1,3 +1,4 @@
+-- The store defines the view `findings` only for a query that names it, as this line does.
 SELECT table_name AS view, list({name: column_name, type: data_type} ORDER BY column_index) AS columns
 FROM duckdb_columns()
 WHERE schema_name = 'main' AND NOT internal AND database_name = current_database()
