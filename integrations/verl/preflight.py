@@ -16,6 +16,10 @@ HAS_PARSER_PLUGIN = "ROLLSCOPE_HAS_PARSER_PLUGIN"
 _CONCERNS_US = re.compile(r"^(--config-|-c[npd]|\+*rollscope)|=['\"]?rollscope\.|tool[-_]parser[-_]plugin")
 
 
+def is_external_module() -> bool:
+    return any(name.startswith(f"{__package__}.") for name in os.environ.get(EXTERNAL_MODULES, "").split(","))
+
+
 def _accept_mcp_entries(_registry: object) -> None:
     from rollscope.integrations.verl.tool_config import accept_mcp_entries
 
@@ -23,7 +27,7 @@ def _accept_mcp_entries(_registry: object) -> None:
 
 
 def _activate() -> None:
-    is_external = any(name.startswith(f"{__package__}.") for name in os.environ.get(EXTERNAL_MODULES, "").split(","))
+    is_external = is_external_module()
     if is_external or os.environ.get(HAS_MCP_TOOLS):
         import wrapt
 

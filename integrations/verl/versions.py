@@ -1,6 +1,7 @@
 """Everything that differs between the verl releases that rollscope supports. docs/versions.md has the table."""
 
 import importlib
+import os
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -27,8 +28,8 @@ if _release(TESTED[0]) > VERSION:
 
 _BEFORE_0_8, _BEFORE_0_9 = VERSION < (0, 8), VERSION < (0, 9)
 
-HAS_FUNCTION_TOOLS = not _BEFORE_0_8
-HAS_ENTRY_POINT_PLUGINS = not _BEFORE_0_9
+HAS_FUNCTION_TOOLS = HAS_TOOL_SELECTION = CUTS_LONG_PROMPTS = not _BEFORE_0_8
+MANAGER_STARTS_SERVERS = _BEFORE_0_8
 # How the text begins with which the tool loop answers a call to a tool that does not exist.
 UNKNOWN_TOOL = "Error when executing tool" if _BEFORE_0_8 else "Unknown function"
 _AGENT_LOOP = "verl.experimental.agent_loop"
@@ -89,6 +90,12 @@ def final_output(scored: Any) -> Any:
 async def initial_tokens(loop: Any, messages: list[Any], tools: list[Any] | None) -> list[int]:
     build = loop.apply_chat_template if _BEFORE_0_9 else loop.ct_build_initial_tokens
     return list(await build(messages, tools=tools))
+
+
+def has_entry_point() -> bool:
+    """Whether verl loads `preflight` by itself."""
+    policy = os.environ.get("VERL_USE_EXTERNAL_PLUGINS", "auto").lower()
+    return not _BEFORE_0_9 and bool({"auto", "rollscope"} & {name.strip() for name in policy.split(",")})
 
 
 def uses_v1_trainer(config: Any) -> bool:

@@ -9,16 +9,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import yaml
-from verl.experimental.agent_loop import AgentLoopWorker
 from verl.experimental.agent_loop.tool_parser import ToolParser
-from verl.tools import tool_registry
 from verl.utils.dataset.rl_dataset import RLHFDataset
 
 from rollscope.integrations.errors import ConfigError
 from rollscope.integrations.mcp.servers import load_servers
 from rollscope.integrations.mcp.settings import Settings
-from rollscope.integrations.verl import TracedAgentLoopWorker, TracedMCPSearchTool
+from rollscope.integrations.verl import TracedMCPSearchTool, versions
 from rollscope.integrations.verl.tool_config import accept_mcp_entries, read_entries
+from support.any_verl import since_verl, stock_worker, traced_worker
 from support.mcp_tools import load_tools, mcp_entry, other_tasks_end
 from support.runs import one, rows, tuples
 from support.scripted import ScriptedServer, call, load_tokenizer, make_batch, make_config, responses, reward_handles
@@ -34,17 +33,17 @@ async def test_an_old_config_loads_unchanged_and_the_dataset_sees_the_same_tools
     )
     config = make_config(model, tmp_path, tools=[native_tool("echo"), old])
     server = ScriptedServer(model, {"go": [call("search", query='{"results": ["a hit"]}'), "Done."]})
-    worker = TracedAgentLoopWorker(config, server)
+    worker = traced_worker(config, server)
     await worker.generate_sequences(make_batch(["go"]))
 
-    assert isinstance(worker.tools[1], TracedMCPSearchTool)
+    assert isinstance(versions.tools_of(worker)[1], TracedMCPSearchTool)
     assert tuples(run, "SELECT tool, status, delivered, server FROM tool_calls") == [
         ("search", "ok", "[1] a hit", "Search Expert")
     ]
     pq.write_table(pa.Table.from_pylist([{"prompt": [{"role": "user", "content": "go"}]}]), tmp_path / "data.parquet")
     dataset = RLHFDataset(str(tmp_path / "data.parquet"), load_tokenizer(model), config.data)
     assert dataset.tool_schemas == [
-        tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in worker.tools
+        tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in versions.tools_of(worker)
     ]
 
 
@@ -52,9 +51,7 @@ async def test_a_native_entry_works_without_the_override_and_keeps_its_session(m
     entry = mcp_entry(tmp_path, http_server.entry)
     entry["config"] = {"type": "native", "tool": "count", "session": "trajectory", **entry.pop("mcp")}
     server = ScriptedServer(model, {"go": [call("count"), call("count"), "Done."]})
-    await AgentLoopWorker(make_config(model, tmp_path, tools=[entry]), server).generate_sequences(
-        make_batch(["go"] * 2)
-    )
+    await stock_worker(make_config(model, tmp_path, tools=[entry]), server).generate_sequences(make_batch(["go"] * 2))
 
     assert (
         tuples(run, "SELECT list(delivered ORDER BY turn) FROM tool_calls GROUP BY trajectory_id")
@@ -66,17 +63,18 @@ async def test_a_native_entry_works_without_the_override_and_keeps_its_session(m
 async def test_arguments_that_are_no_object_are_malformed(model, tmp_path, run, http_server):
     config = make_config(model, tmp_path, tools=[mcp_entry(tmp_path, http_server.entry)])
     script = {"go": ['<tool_call>{"name": "echo", "arguments": "hi"}</tool_call>', "Done."]}
-    await TracedAgentLoopWorker(config, ScriptedServer(model, script)).generate_sequences(make_batch(script))
+    await traced_worker(config, ScriptedServer(model, script)).generate_sequences(make_batch(script))
     assert tuples(run, "SELECT status, delivered FROM tool_calls") == [
         ("malformed", "Error: echo failed: its arguments must be a JSON object.")
     ]
 
 
+@since_verl(0, 9)  # as `SeeingLoop` is written for it
 async def test_a_loop_with_an_image_processor_is_handed_the_images(model, tmp_path, run, http_server):
     tools, loops = [mcp_entry(tmp_path, http_server.entry)], [loop_entry("seeing", "SeeingLoop")]
     config = make_config(model, tmp_path, {"R.agent.default_agent_loop": "seeing"}, tools=tools, loops=loops)
     server = ScriptedServer(model, {"go": [call("everything"), "Done."]})
-    await TracedAgentLoopWorker(config, server).generate_sequences(make_batch(["go"]))
+    await traced_worker(config, server).generate_sequences(make_batch(["go"]))
 
     assert [image.size for image in server.images] == [(3, 2)]
     assert one(run, "FROM tool_calls")["extras"]["image"][0]["size"] == [3, 2]
@@ -132,7 +130,7 @@ def test_a_bad_entry_names_the_file_and_the_key(model, tmp_path, http_server, ch
     entry = mcp_entry(tmp_path, http_server.entry)
     entry |= {key: entry[key] | value if isinstance(value, dict) else value for key, value in change.items()}
     with pytest.raises(ConfigError, match=rf"tools.yaml: tools\[0\].*{re.escape(message)}"):
-        TracedAgentLoopWorker(make_config(model, tmp_path, tools=[entry]), None)
+        traced_worker(make_config(model, tmp_path, tools=[entry]), None)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +147,9 @@ def test_a_tool_config_as_windows_saves_it(tmp_path, http_server, encoding):
     entries = [native_tool("native"), mcp_entry(tmp_path, http_server.entry, selected=["echo"])]
     (tmp_path / "tools.yaml").write_text(yaml.safe_dump({"tools": entries}), encoding=encoding, newline="\r\n")
     accept_mcp_entries()
-    assert [tool.name for tool in tool_registry.load_all_tools(str(tmp_path / "tools.yaml"), None)] == [
+    assert [
+        tool.name for tool in versions.tool_registry().initialize_tools_from_config(str(tmp_path / "tools.yaml"))
+    ] == [
         "native",
         "echo",
     ]
@@ -179,7 +179,7 @@ async def test_a_gym_seeds_each_episode_ends_it_and_gives_its_reward(gym, model,
     prompts = [[{"role": "system", "content": "Win."}], "Win. You see {observation}.", "Give up."]
     extra_info = [{"seed": 0}, {"environment_context": {"seed": 7}}, {}]
     server = ScriptedServer(model, {"Win": [call("walk")], "Give up": ["No."]})
-    worker = TracedAgentLoopWorker(gym, server, None, reward_handles(pytest.fail))
+    worker = traced_worker(gym, server, reward_handles(pytest.fail))
     output = await worker.generate_sequences(make_batch(prompts, extra_info=extra_info))
 
     assert output.batch["rm_scores"].sum(-1).tolist() == [1, 1, 0]
@@ -201,5 +201,5 @@ async def test_a_jobs_own_scorer_finds_the_gyms_reward(gym, model):
         return 10 * data.non_tensor_batch["tool_extra_fields"][0]["env_reward"], {}
 
     gym.reward.custom_reward_function.path = "mine.py"
-    worker = TracedAgentLoopWorker(gym, ScriptedServer(model, {"go": [call("walk")]}), None, reward_handles(score))
+    worker = traced_worker(gym, ScriptedServer(model, {"go": [call("walk")]}), reward_handles(score))
     assert (await worker.generate_sequences(make_batch(["go"]))).batch["rm_scores"].sum() == 10

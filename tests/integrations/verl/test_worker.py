@@ -9,9 +9,10 @@ from verl.protocol import pad_dataproto_to_divisor
 
 import support
 from rollscope.integrations.errors import ConfigError
-from rollscope.integrations.verl import TracedAgentLoopWorker
+from rollscope.integrations.verl import TracedAgentLoopWorker, versions
 from rollscope.queries import Store, load_replay, stuck_calls
 from rollscope.tracer import raw
+from support.any_verl import make_worker, stock_worker, traced_worker
 from support.runs import everything_stored, one, rows, soon, tuples
 from support.scripted import ScriptedServer, assert_same_output, call, make_batch, make_config, reward_handles
 from support.verl_parts import loop_entry, native_tool
@@ -89,24 +90,30 @@ CASES = {
     ),
     "reply does not fit": (["z" * 1024 + HI], "response_length", [(0, "echo", "dropped", None, None)]),
 }
+if not versions.HAS_FUNCTION_TOOLS:  # verl 0.7, which also has one text for every failure
+    del CASES["function"], CASES["function raises"]
+    for _, _, calls in CASES.values():
+        for index, (*rest, delivered) in enumerate(calls):
+            if delivered and delivered.startswith(("Error", "Unknown")):
+                calls[index] = (*rest, "Error when executing tool...")
 SCRIPT = {f"case {name}.": replies for name, (replies, _, _) in CASES.items()}
 
 
 @pytest.fixture
 def config(model, tmp_path):
-    functions = f"{support.__path__[0]}/function_tools.py"
-    return make_config(model, tmp_path, {"R.multi_turn.function_tool_path": functions}, tools=TOOLS)
+    functions = {"R.multi_turn.function_tool_path": f"{support.__path__[0]}/function_tools.py"}
+    return make_config(model, tmp_path, functions if versions.HAS_FUNCTION_TOOLS else None, tools=TOOLS)
 
 
 async def score(data):
-    return float(data.non_tensor_batch["response_len"][0]), {"style": "terse"}
+    return float(data.batch["attention_mask"][0, data.batch["prompts"].shape[1] :].sum()), {"style": "terse"}
 
 
 async def test_output_equals_stock_verls_and_the_global_generator_is_untouched(config, model):
     outputs, draws = [], []
     for worker_class in (AgentLoopWorker, TracedAgentLoopWorker):
         worker, batch = (
-            worker_class(config, ScriptedServer(model, SCRIPT), None, reward_handles(score)),
+            make_worker(worker_class, config, ScriptedServer(model, SCRIPT), reward_handles(score)),
             make_batch(SCRIPT),
         )
         random.seed(0)
@@ -117,12 +124,14 @@ async def test_output_equals_stock_verls_and_the_global_generator_is_untouched(c
 
 
 async def test_columns_that_pass_through_without_a_scorer_equal_stock_verls(config, model):
-    workers = [kind(config, ScriptedServer(model, SCRIPT)) for kind in (AgentLoopWorker, TracedAgentLoopWorker)]
+    workers = [
+        make_worker(kind, config, ScriptedServer(model, SCRIPT)) for kind in (AgentLoopWorker, TracedAgentLoopWorker)
+    ]
     assert_same_output(*[await worker.generate_sequences(make_batch(["case fine."], uid=["a"])) for worker in workers])
 
 
 async def test_every_call_that_the_model_wrote_has_its_status(config, model, run):
-    await TracedAgentLoopWorker(config, ScriptedServer(model, SCRIPT)).generate_sequences(make_batch(SCRIPT))
+    await traced_worker(config, ScriptedServer(model, SCRIPT)).generate_sequences(make_batch(SCRIPT))
 
     ends = tuples(run, "SELECT status, end_reason FROM trajectories ORDER BY sample_index")
     assert dict(zip(CASES, ends, strict=True)) == {name: ("ok", end) for name, (_, end, _) in CASES.items()}
@@ -140,7 +149,7 @@ async def test_every_call_that_the_model_wrote_has_its_status(config, model, run
 
 async def test_errors_keep_their_cause(config, model, run):
     prompts = ["case raises.", "case bad json.", "case two calls.", "case last turn."]
-    await TracedAgentLoopWorker(config, ScriptedServer(model, SCRIPT)).generate_sequences(make_batch(prompts))
+    await traced_worker(config, ScriptedServer(model, SCRIPT)).generate_sequences(make_batch(prompts))
 
     raised, malformed, extra, last = rows(
         run,
@@ -158,7 +167,7 @@ async def test_errors_keep_their_cause(config, model, run):
 
 async def test_prompts_rebuilt_from_deltas_are_what_the_server_was_sent(config, model, run):
     server = ScriptedServer(model, SCRIPT)
-    await TracedAgentLoopWorker(config, server).generate_sequences(make_batch(SCRIPT))
+    await traced_worker(config, server).generate_sequences(make_batch(SCRIPT))
 
     turns = rows(run, "FROM turns JOIN prompts USING (trajectory_id, turn)")
     assert len(turns) == sum(map(len, server.prompts.values()))
@@ -174,7 +183,7 @@ async def test_prompts_rebuilt_from_deltas_are_what_the_server_was_sent(config, 
 
 
 async def test_a_rollout_keeps_its_identity_metadata_tokens_and_reward(config, model, run):
-    worker = TracedAgentLoopWorker(config, ScriptedServer(model, SCRIPT), None, reward_handles(score))
+    worker = traced_worker(config, ScriptedServer(model, SCRIPT), reward_handles(score))
     batch = make_batch(["case fine."], step=4, validate=True, uid=["u"], index=[9], extra_info=[{"any key": [1]}])
     output = await worker.generate_sequences(batch)
 
@@ -206,7 +215,7 @@ async def test_a_rollout_keeps_its_identity_metadata_tokens_and_reward(config, m
 
 async def test_rollouts_of_a_prompt_share_a_group_and_differ_in_number(config, model, run):
     batch = make_batch(["case fine."] * 4, uid=["a", "a", "b", "b"], index=[0] * 4)
-    await TracedAgentLoopWorker(config, ScriptedServer(model, SCRIPT)).generate_sequences(batch)
+    await traced_worker(config, ScriptedServer(model, SCRIPT)).generate_sequences(batch)
     assert tuples(run, "SELECT group_id, rollout_n FROM trajectories ORDER BY ALL") == [
         ("a", 0),
         ("a", 1),
@@ -217,14 +226,14 @@ async def test_rollouts_of_a_prompt_share_a_group_and_differ_in_number(config, m
 
 async def test_the_legacy_trainers_validation_padding_is_marked(config, model, run):
     batch, _ = pad_dataproto_to_divisor(make_batch(["case fine."] * 3, validate=True, uid=list("abc")), 8)
-    await TracedAgentLoopWorker(config, ScriptedServer(model, SCRIPT)).generate_sequences(batch)
+    await traced_worker(config, ScriptedServer(model, SCRIPT)).generate_sequences(batch)
     assert tuples(run, "SELECT group_id FROM trajectories WHERE NOT padding ORDER BY 1") == [("a",), ("b",), ("c",)]
 
 
 async def test_parallel_calls_keep_their_own_results(config, model, run):
     config.actor_rollout_ref.rollout.multi_turn.max_parallel_calls = 2
     script = {"go": [call("echo", text="slow", sleep=0.05) + call("echo", boom="x") + HI, "Done."]}
-    await TracedAgentLoopWorker(config, ScriptedServer(model, script)).generate_sequences(make_batch(script))
+    await traced_worker(config, ScriptedServer(model, script)).generate_sequences(make_batch(script))
     assert tuples(run, "SELECT status, result FROM tool_calls ORDER BY position") == [
         ("ok", "slow"),
         ("error", None),
@@ -235,7 +244,7 @@ async def test_parallel_calls_keep_their_own_results(config, model, run):
 async def test_single_turn_agent(config, model, run):
     script = {"short": ["Done."], "long": ["z" * 2000]}
     batch = make_batch(script, agent_name=["single_turn_agent"] * 2)
-    await TracedAgentLoopWorker(config, ScriptedServer(model, script)).generate_sequences(batch)
+    await traced_worker(config, ScriptedServer(model, script)).generate_sequences(batch)
     assert tuples(run, "SELECT end_reason FROM trajectories ORDER BY sample_index") == [
         ("answered",),
         ("response_length",),
@@ -248,16 +257,14 @@ async def test_single_turn_agent(config, model, run):
 )
 async def test_an_exception_reaches_verl_unchanged_and_is_recorded(config, model, run, replies, failed_span, error):
     with pytest.raises(ConnectionError, match=error):
-        await TracedAgentLoopWorker(config, ScriptedServer(model, {"go": replies})).generate_sequences(
-            make_batch(["go"])
-        )
+        await traced_worker(config, ScriptedServer(model, {"go": replies})).generate_sequences(make_batch(["go"]))
     assert tuples(run, "SELECT status, end_reason FROM trajectories") == [("error", "error")]
     failures = tuples(run, "SELECT kind, error FROM spans WHERE status = 'error' ORDER BY started_at")
     assert failures == [("trajectory", f"ConnectionError: {error}"), (failed_span, f"ConnectionError: {error}")]
 
 
 async def test_a_hanging_call_is_visible_while_it_hangs_and_then_cancelled(config, model, run):
-    worker = TracedAgentLoopWorker(config, ScriptedServer(model, {"go": [call("echo", sleep=3600)]}))
+    worker = traced_worker(config, ScriptedServer(model, {"go": [call("echo", sleep=3600)]}))
     rollout, store = asyncio.create_task(worker.generate_sequences(make_batch(["go"]))), Store(run)
 
     (stuck,) = await soon(lambda: store.refresh() or [call for call in stuck_calls(store, after=0.5) if call.stack])
@@ -275,7 +282,7 @@ async def test_a_subclass_that_retries_gives_one_row(model, tmp_path, run):
     loops = [loop_entry("retrying", "RetryingLoop")]
     config = make_config(model, tmp_path, {"R.agent.default_agent_loop": "retrying"}, tools=TOOLS, loops=loops)
     script = {"go": [call("flaky", text="hi"), "Done."]}
-    await TracedAgentLoopWorker(config, ScriptedServer(model, script)).generate_sequences(make_batch(script))
+    await traced_worker(config, ScriptedServer(model, script)).generate_sequences(make_batch(script))
 
     row = one(run, "FROM tool_calls")
     assert (row["status"], row["error"], row["delivered"]) == ("ok", None, "hi")
@@ -294,7 +301,7 @@ async def test_a_handmade_loop_with_its_own_tool(model, tmp_path, run, options, 
     loops = [loop_entry("handmade", "HandmadeLoop", **options)]
     config = make_config(model, tmp_path, {"R.agent.default_agent_loop": "handmade"}, loops=loops)
     script = {"go": ['RUN {"text": "a result that is rather long"}', "Done."]}
-    await TracedAgentLoopWorker(config, ScriptedServer(model, script)).generate_sequences(make_batch(script))
+    await traced_worker(config, ScriptedServer(model, script)).generate_sequences(make_batch(script))
 
     assert tuples(run, "SELECT tool, status, delivered, metadata FROM tool_calls") == [
         ("late", "ok", delivered, {"late": True})
@@ -311,7 +318,7 @@ async def test_the_traced_loop_records_once_with_or_without_the_traced_worker(
     loops = [loop_entry("traced", target)]
     config = make_config(model, tmp_path, {"R.agent.default_agent_loop": "traced"}, tools=TOOLS, loops=loops)
     batch = make_batch(["case two calls."] * 2, uid=["u"] * 2)
-    await worker_class(config, ScriptedServer(model, SCRIPT)).generate_sequences(batch)
+    await make_worker(worker_class, config, ScriptedServer(model, SCRIPT)).generate_sequences(batch)
 
     reward = 0.75 if target == "OwnTracedLoop" else None
     assert tuples(run, "SELECT group_id, end_reason, reward FROM trajectories") == [("u", "answered", reward)] * 2
@@ -324,15 +331,15 @@ async def test_the_traced_loop_records_once_with_or_without_the_traced_worker(
 
 async def test_a_stock_worker_beside_a_traced_one_records_nothing(config, model, run):
     server = ScriptedServer(model, SCRIPT)
-    TracedAgentLoopWorker(config, server)
-    await AgentLoopWorker(config, server).generate_sequences(make_batch(["case fine."]))
+    traced_worker(config, server)
+    await stock_worker(config, server).generate_sequences(make_batch(["case fine."]))
     assert rows(run, "FROM spans") == []
 
 
 async def test_a_bug_in_the_recorder_is_counted_and_training_does_not_notice(config, model, run, monkeypatch, caplog):
-    expected = await AgentLoopWorker(config, ScriptedServer(model, SCRIPT)).generate_sequences(make_batch(SCRIPT))
+    expected = await stock_worker(config, ScriptedServer(model, SCRIPT)).generate_sequences(make_batch(SCRIPT))
     monkeypatch.delenv("ROLLSCOPE_STRICT")
-    worker = TracedAgentLoopWorker(config, ScriptedServer(model, SCRIPT))
+    worker = traced_worker(config, ScriptedServer(model, SCRIPT))
     monkeypatch.setattr(raw, "dump", lambda *_: 1 / 0)
 
     assert_same_output(expected, await worker.generate_sequences(make_batch(SCRIPT)))
@@ -346,7 +353,7 @@ async def test_configured_credentials_stay_out_of_the_run(model, tmp_path, run, 
     config = make_config(model, tmp_path, overrides, tools=[native_tool("echo", token="from-a-tool-config")])
     secrets = ["from-the-environment", "from-the-config", "from-a-url", "from-a-tool-config"]
     script = {"go": [call("echo", boom=" ".join(secrets)), "Done."]}
-    await TracedAgentLoopWorker(config, ScriptedServer(model, script)).generate_sequences(make_batch(script))
+    await traced_worker(config, ScriptedServer(model, script)).generate_sequences(make_batch(script))
 
     stored = everything_stored(run)
     assert "judge.test" in stored
@@ -364,11 +371,9 @@ async def test_configured_credentials_stay_out_of_the_run(model, tmp_path, run, 
 )
 def test_bad_options_stop_the_worker_with_the_fix(model, tmp_path, overrides, message):
     with pytest.raises(ConfigError, match=message):
-        TracedAgentLoopWorker(make_config(model, tmp_path, overrides), ScriptedServer(model, {}))
+        traced_worker(make_config(model, tmp_path, overrides), ScriptedServer(model, {}))
 
 
 def test_names_cannot_lead_out_of_the_directory(model, tmp_path):
     config = make_config(model, tmp_path, {"trainer.project_name": "..", "trainer.experiment_name": "Qwen/Qwen3"})
-    assert (
-        TracedAgentLoopWorker(config, ScriptedServer(model, {})).recorder.directory == tmp_path / "runs/_./Qwen_Qwen3"
-    )
+    assert traced_worker(config, ScriptedServer(model, {})).recorder.directory == tmp_path / "runs/_./Qwen_Qwen3"

@@ -1,0 +1,68 @@
+"""rollscope doctor"""
+
+import json
+import logging
+import shlex
+import sys
+import textwrap
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from importlib.util import find_spec
+
+import click
+
+from rollscope.cli.common import BadInput
+from rollscope.integrations.doctor.report import Level, Report
+from rollscope.integrations.errors import ConfigError
+from rollscope.tracer.text import printable
+
+_LABELS: dict[Level, tuple[str, str]] = {
+    "ok": ("ok", "green"),
+    "unchecked": ("not checked", "cyan"),
+    "warning": ("warning", "yellow"),
+    "error": ("error", "red"),
+}
+_INDENT = " " * 13
+
+
+@click.command()
+@click.argument("overrides", metavar="[OVERRIDE]...", nargs=-1)
+@click.option("--config-name", "-cn", default="ppo_trainer", metavar="NAME", help="As for main_ppo.")
+@click.option("--config-path", "-cp", default="config", metavar="DIR", help="As for main_ppo.")
+@click.option("--config-dir", "-cd", metavar="DIR", help="As for main_ppo.")
+@click.option("--json", "as_json", is_flag=True, help="Print one object, with every result and the prompt.")
+def doctor(
+    overrides: tuple[str, ...], config_name: str, config_path: str, config_dir: str | None, as_json: bool
+) -> None:
+    """Check a verl job before it takes any GPU. Give it what you would give main_ppo. Exits 1 on an error."""
+    if find_spec("verl") is None:
+        raise BadInput("The doctor needs the verl that the job will use. Run it where that is installed.")
+    sys.path.insert(0, "")  # as `python -m verl.trainer.main_ppo` does, for tools and loops in this directory
+    try:
+        logging.disable(logging.WARNING)  # verl warns that it finds no GPU.
+        with redirect_stdout(sys.stderr):
+            from rollscope.integrations.doctor.examination import Source, examine
+        report = examine(overrides, Source(config_name, config_path, config_dir))
+    except ConfigError as error:
+        raise BadInput(error) from None
+    if as_json:
+        click.echo(json.dumps(asdict(report), indent=2))
+    else:
+        _print(report)
+    raise SystemExit(1 if report.at("error") else 0)
+
+
+def _print(report: Report) -> None:
+    """The worst comes last, where the terminal leaves it in view."""
+    if report.prompt is not None:
+        click.secho(f"The first prompt, as the model will see it ({report.prompt_tokens} tokens):", bold=True)
+        click.echo(textwrap.indent(printable(report.prompt), "  | ", lambda _: True).rstrip("\n") + "\n")
+    for level, (label, colour) in _LABELS.items():
+        for result in report.at(level):
+            message = printable(f"{result.check}: {result.message}").replace("\n", f"\n{_INDENT}")
+            click.echo(click.style(label.ljust(len(_INDENT)), fg=colour) + message)
+            if result.fix:
+                click.secho(f"{_INDENT}fix: {printable(shlex.join(result.fix))}", bold=True)
+    errors, warnings = (len(report.at(level)) for level in ("error", "warning"))
+    counts = f"{errors} error{'s' * (errors != 1)}, {warnings} warning{'s' * (warnings != 1)}"
+    click.echo(f"\n{counts}, {len(report.at('unchecked'))} not checked.")
