@@ -10,9 +10,11 @@ import pytest
 from rollscope.cli import main
 from rollscope.integrations import verl
 from rollscope.integrations.mcp.settings import Settings
+from rollscope.integrations.verl.context_managers import ContextState, SlidingWindow, Summarizer
 from rollscope.integrations.verl.options import Options
 from rollscope.queries import connect
 from rollscope.tracer import raw
+from rollscope.tracer.records import TABLES
 from support.runs import tuples
 
 ROOT = Path(__file__).parent.parent
@@ -35,6 +37,12 @@ def command_terms(command, name):
             yield from command_terms(command.get_command(None, member), f"{name} {member}")
 
 
+def finding_kinds():
+    for path in (ROOT / "queries/sql/findings").iterdir():
+        kinds = re.search(r"(?s)AS severity,(.*?)AS kind", path.read_text())[1]
+        yield from re.findall(r"'(\w+_\w+)'", kinds)
+
+
 def test_the_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for source in examples(page("tracer.md") + page("queries.md"), "python"):
@@ -54,7 +62,11 @@ def test_nothing_is_undocumented(recorder, run):
         "verl.md": verl.__all__,
         "mcp.md": [f"| `{field.name}` |" for field in fields(Settings)],
         "queries.md": [f"| `{view}` |" for (view,) in tuples(run, "SHOW TABLES")],
-        "storage-format.md": raw.TAGS,
+        "storage-format.md": [*raw.TAGS, *(f"`{table}`" for table in TABLES)],
+        "findings.md": [f"`{kind}`" for kind in finding_kinds()],
+        "compression.md": [
+            field.name for options in (Summarizer, SlidingWindow, ContextState) for field in fields(options)
+        ],
     }
     assert [(name, term) for name, terms in expected.items() for term in terms if term not in page(name)] == []
 

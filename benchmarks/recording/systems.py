@@ -218,7 +218,7 @@ class _FloorServer(Server):
 
 
 class Floor(Stock):
-    """Two bare spans and one write of a turn's worth of data. It is too small to show in a difference, so it times itself."""
+    """Two bare spans and one write of a turn's worth of data. Too small to show in a difference, it times itself."""
 
     def build(self, shape, model):
         config, self.server = config_for(shape, model, self.directory), _FloorServer(model)

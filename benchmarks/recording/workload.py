@@ -1,4 +1,4 @@
-"""The same rollouts for every system, through verl's real worker and tool loop. The model and the tool answer at once."""
+"""The same rollouts for every system, through verl's real worker and loop. The model and the tool answer at once."""
 
 import asyncio
 import sysconfig

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import httpx2
 import yaml
-from verl.tools import tool_registry
 
 from rollscope.demo.runner import free_port, is_listening
+from rollscope.integrations.verl import versions
 from rollscope.integrations.verl.tool_config import accept_mcp_entries
 from support.runs import eventually
 
@@ -70,7 +70,7 @@ def load_tools(directory, *arguments, **options):
     path = directory / "tools.yaml"
     path.write_text(yaml.safe_dump({"tools": [mcp_entry(directory, *arguments, **options)]}))
     accept_mcp_entries()
-    return {tool.name: tool for tool in tool_registry.load_all_tools(str(path), None)}
+    return {tool.name: tool for tool in versions.tool_registry().initialize_tools_from_config(str(path))}
 
 
 async def use(tool, recorder=None, **arguments):

@@ -14,7 +14,7 @@ from verl.experimental.agent_loop.tool_agent_loop import ToolAgentLoop
 from verl.tools.base_tool import BaseTool
 from verl.tools.schemas import OpenAIFunctionToolSchema, ToolResponse
 
-from rollscope.integrations.verl import TracedToolAgentLoop
+from rollscope.integrations.verl import TracedToolAgentLoop, versions
 
 
 def native_tool(name, class_name="Echo", **config):
@@ -107,7 +107,7 @@ class HandmadeLoop(AgentLoopBase):
                 return ToolResponse(text=parameters["text"]), 0.0, {"late": True}
 
         tool = LateTool({}, OpenAIFunctionToolSchema.model_validate(native_tool("late")["tool_schema"]))
-        prompt = await self.ct_build_initial_tokens(kwargs["raw_prompt"])
+        prompt = await versions.initial_tokens(self, kwargs["raw_prompt"], None)
         response, mask, request_id = [], [], uuid4().hex
         while True:
             output = await self.server_manager.generate(request_id, prompt_ids=prompt + response, sampling_params={})

@@ -1,4 +1,9 @@
+import re
+from dataclasses import asdict
+from pathlib import Path
+
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -12,6 +17,7 @@ from rollscope.integrations.verl import (
     ToolSlidingWindowAgentLoop,
 )
 from rollscope.integrations.verl.context_config import LOOPS, check_loop_config
+from rollscope.integrations.verl.context_managers import SlidingWindow, Summarizer
 from rollscope.queries import Store
 from rollscope.queries.audit import trained_sequences
 from support.loops import KeepLastExchange, echo_tool, play
@@ -145,6 +151,18 @@ def test_a_users_manager_needs_no_loop_code(config, run):
     assert "Earlier turns were removed." in prompts(server)[-1]
     assert len(outputs) == 3
     assert tuples(run, "SELECT DISTINCT kind, metadata -> 'limit' FROM compressions") == [("KeepLastExchange", 0)]
+
+
+def test_the_manuals_manager_and_loops_work(model, tmp_path, config):
+    text = (Path(__file__).parents[3] / "docs/compression.md").read_text()
+    exec(re.search(r"(?s)```python\n(.*?)```", text)[1], names := {})
+    _, server = play(CompressingAgentLoop, config, echoes(2), context_manager=names["KeepLastExchange"](limit=0))
+    assert results_in(prompts(server)[-1]) == ["result number 1"]
+
+    entries = yaml.safe_load(re.search(r"(?s)```yaml\n(.*?)```", text)[1])
+    assert check_loop_config(make_config(model, tmp_path, loops=entries)) == []
+    for entry, defaults in zip(entries, (Summarizer(), SlidingWindow()), strict=True):
+        assert {key: value for key, value in asdict(defaults).items() if value is not None}.items() <= entry.items()
 
 
 def _raise(state):
