@@ -35,9 +35,11 @@ def _read_queue(batch):
 def _load_critic_without_flash_attention(module):
     from transformers import AutoModelForTokenClassification
 
-    module.load_valuehead_model = lambda path, dtype, config, *_: AutoModelForTokenClassification.from_pretrained(
-        path, dtype=dtype, config=config, attn_implementation="sdpa"
-    )
+    def load(local_path, torch_dtype, model_config, **_):
+        options = {"dtype": torch_dtype, "config": model_config, "attn_implementation": "sdpa"}
+        return AutoModelForTokenClassification.from_pretrained(local_path, **options)
+
+    module.load_valuehead_model = load
 
 
 PATCHES = {
