@@ -123,7 +123,7 @@ class SlidingWindow(ContextManager):
 
 def require_count(option: str, value: object, least: int = 0) -> None:
     if type(value) is not int or value < least:
-        raise ConfigError(f"{option}={value} must be a whole number from {least}.")
+        raise ConfigError(f"{option}={value!r} must be a whole number from {least}, without quotes.")
 
 
 def _require_text(option: str, value: object) -> None:
