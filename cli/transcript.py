@@ -31,7 +31,10 @@ def transcript(replay: Replay, findings: list[Finding], only_turn: int | None = 
         "advantage": replay.advantage,
     }
     yield _facts(outcome | {"seconds": replay.seconds})
-    yield from map(one_line, filter(None, [replay.imported, replay.pruned and "Its tokens and text were pruned."]))
+    if replay.imported:
+        yield one_line(replay.imported)
+    if replay.pruned:
+        yield "Its tokens and text were pruned."
 
     if only_turn in (None, 0):
         for call in replay.calls_of(None):

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import ipaddress
 from collections.abc import Collection
 from urllib.parse import urlencode, urlsplit
 
@@ -17,7 +18,7 @@ CONTENT_POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; 
 
 
 class Gate:
-    """ASGI middleware. `names` are the host names to answer to, or None for any."""
+    """ASGI middleware. `names` are the host names to answer to beside IP addresses, or None for any."""
 
     def __init__(self, app: ASGIApp, token: str | None, names: Collection[str] | None) -> None:
         self._app, self._names = app, names
@@ -42,8 +43,8 @@ class Gate:
 
     def _intercept(self, request: HTTPConnection) -> Response | None:
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
-        if self._names is not None and _name_in(host) not in self._names:
-            advice = "Open it as localhost, or start it with a token."
+        if self._names is not None and not _is_known(host, self._names):
+            advice = "Open it as localhost or by its IP address, or start it with a token."
             return PlainTextResponse(f"This dashboard does not answer to that host name. {advice}", 403)
         # Streamlit would ask a public service for this machine's address, to judge an origin that it does not know.
         if origin is not None and origin.partition("://")[2] != host:
@@ -70,8 +71,10 @@ def _digest(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
-def _name_in(host: str) -> str | None:
+def _is_known(host: str, names: Collection[str]) -> bool:
+    """A page of another site can point a name of its own at this machine, but cannot take on an IP address."""
     try:
-        return urlsplit(f"//{host}").hostname
+        name = urlsplit(f"//{host}").hostname or ""
+        return name in names or bool(ipaddress.ip_address(name))
     except ValueError:
-        return None
+        return False

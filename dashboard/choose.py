@@ -6,6 +6,7 @@ from rollscope.dashboard import live, place, tree, words
 from rollscope.dashboard.data import NothingToShow
 from rollscope.dashboard.tree import Content, el
 from rollscope.queries import Replay, Store, load_replay, overview
+from rollscope.queries.by_step import newest_first
 from rollscope.queries.overview import StepProgress
 from rollscope.queries.replay import ids_starting_with
 from rollscope.queries.rollouts import RolloutFilter, find_rollouts
@@ -28,8 +29,16 @@ def run(store: Store) -> str:
 
 def run_box(store: Store, chosen: str) -> None:
     if len(store.runs) > 1:
-        options = {"resets": _OF_ONE_RUN, "width": 260, "label_visibility": "collapsed"}
-        place.select("Run", "run", sorted(store.runs), default=chosen, **options)
+        place.compact_select("Run", "run", sorted(store.runs), "", 260, default=chosen, resets=_OF_ONE_RUN)
+
+
+def step_box(store: Store, run: str) -> int | None:
+    place.compact_select("Step", "step", step_numbers(store, run), "Every step", 140)
+    return place.integer("step")
+
+
+def step_numbers(store: Store, run: str) -> list[str]:
+    return [str(number) for number in newest_first(store.step_versions(run)) if number is not None]
 
 
 def step(store: Store, run: str) -> StepProgress:

@@ -191,7 +191,7 @@ class Conversation:
             return el("img", src=f"data:image/png;base64,{base64.b64encode(png).decode()}", alt="A recorded image")
 
         images = images_in(self.store, self.replay.run, json_text)
-        return images and el(".images", map(picture, images))
+        return bool(images) and el(".images", map(picture, images))
 
     def _outcome(self) -> Element:
         def scoring(reward: Reward) -> Content:

@@ -75,8 +75,16 @@ def select(
         value = default
     listed = list(options) if value is None or value in options else [value, *options]
     index = None if default is None else listed.index(default)
-    st.selectbox(label, listed, index=index, **{"placeholder": "Any"} | more, **_bound(name, value, resets))
+    more = {"placeholder": "Any", "index": index} | more
+    st.selectbox(label, listed, **more, **_bound(name, value, resets))
     return value
+
+
+def compact_select(
+    label: str, name: str, options: Sequence[str], placeholder: str, width: int, **more: Any
+) -> str | None:
+    """For a page's heading, where there is no room for a label."""
+    return select(label, name, options, placeholder=placeholder, width=width, label_visibility="collapsed", **more)
 
 
 def text_box(label: str, name: str, *, widget: Callable[..., Any] = st.text_input, **more: Any) -> str | None:

@@ -10,7 +10,6 @@ from starlette.middleware import Middleware
 from rollscope.dashboard.access import PARAMETER, Gate
 from rollscope.dashboard.data import DIRECTORY_VARIABLE, warm_up
 
-LOCAL_NAMES = ("127.0.0.1", "localhost", "::1")
 ALL_INTERFACES = ("0.0.0.0", "::")
 
 
@@ -20,7 +19,7 @@ def serve(directory: Path, host: str, port: int, token: str | None) -> None:
     name = "127.0.0.1" if host in ALL_INTERFACES else f"[{host}]" if ":" in host else host
     print(f"rollscope: the dashboard is at http://{name}:{port}" + f"/?{PARAMETER}=..." * bool(token), flush=True)
     # Without a token, any web page could reach it under a name of its own, by DNS rebinding.
-    gate = Middleware(Gate, token=token, names=None if token else {*LOCAL_NAMES, host.lower()})
+    gate = Middleware(Gate, token=token, names=None if token else {"localhost", host.lower()})
     st.App(Path(__file__).with_name("app.py"), middleware=[gate]).run(
         config={
             "server.address": host,

@@ -85,7 +85,7 @@ def gather(
 def known_rows(store: Store, run: str, question: Hashable) -> list[Any]:
     """What has been gathered for a question so far, however old."""
     with _lock:
-        memo = _memos.get(store, {}).get((run, question))
+        memo = _memos.get(store, OrderedDict()).get((run, question))
     return [row for _, rows in memo.known.values() for row in rows] if memo else []
 
 

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib import resources
+from typing import Any
 
 import duckdb
 
@@ -15,7 +16,6 @@ from rollscope.queries.store import Store, read_sql
 CHECKS = sorted(
     file.name.removesuffix(".sql") for file in (resources.files("rollscope.queries") / "sql/findings").iterdir()
 )
-_NO_DETAILS = dict.fromkeys(Finding.__dataclass_fields__)
 
 
 def stream_findings(store: Store, run: str, steps: list[Step], checks: Iterable[str] = CHECKS) -> Iterator[Finding]:
@@ -30,15 +30,23 @@ def stream_findings(store: Store, run: str, steps: list[Step], checks: Iterable[
 
 def _run_check(store: Store, run: str, check: str, steps: list[Step]) -> list[Finding]:
     try:
-        return [Finding(**_NO_DETAILS | row) for row in store.fetch(f"findings/{check}", dict, run=run, steps=steps)]
+        return [_finding(**row) for row in store.fetch(f"findings/{check}", dict, run=run, steps=steps)]
     except duckdb.OutOfMemoryException:
         if len(steps) > 1:
             return [finding for step in steps for finding in _run_check(store, run, check, [step])]
-    skipped = {"run": run, "step": steps[0], "kind": "unchecked", "severity": "warning", "signature": check}
     detail = f"The check for {check} needs more memory on this step than the dashboard allows itself"
+    advice = "Run `rollscope findings`, which has no such limit."
     return [
-        Finding(**_NO_DETAILS | skipped | {"detail": detail, "advice": "Run `rollscope findings`, which has no limit."})
+        _finding(
+            run=run, step=steps[0], kind="unchecked", severity="warning", signature=check, detail=detail, advice=advice
+        )
     ]
+
+
+def _finding(**columns: Any) -> Finding:
+    """A check selects only the columns that it has something to say in."""
+    values: dict[str, Any] = dict.fromkeys(Finding.__dataclass_fields__)
+    return Finding(**values | columns)
 
 
 def findings_by_step(

@@ -95,7 +95,7 @@ class Sandbox:
         with theirs:
             source = "from rollscope.queries.sandbox import serve; serve()"
             command = [sys.executable, "-B", "-P", "-c", source, str(self._directory)]
-            self._process = subprocess.Popen(command, stdin=theirs, start_new_session=True)
+            self._process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
         self._pipe = Connection(ours.detach())
 
     def _restart(self) -> None:
@@ -160,7 +160,8 @@ def _answer(store: Store, query: str) -> Table | str:
     try:
         _check(store.connection, query)
         result = run_query(store, query)
-        rows, characters = [], 0
+        rows: list[tuple[Any, ...]] = []
+        characters = 0
         for row in islice(result.rows, MAX_ROWS + 1):
             cells = tuple(as_text(cell) if isinstance(cell, list | dict) else cell for cell in plain(row))
             characters += sum(len(cell) if isinstance(cell, str) else 8 for cell in cells)

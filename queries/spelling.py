@@ -92,7 +92,7 @@ class _TokenizerFile(msgspec.Struct):
 def load_speller(store: Store, run: str, digest: str | None) -> Speller | None:
     """None if the run has no such tokenizer, or its file is damaged."""
     vocabulary = load_vocabulary(store, run, digest)
-    return vocabulary and _speller_of(vocabulary)
+    return None if vocabulary is None else _speller_of(vocabulary)
 
 
 _speller_of = functools.lru_cache(maxsize=4)(Speller)

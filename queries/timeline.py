@@ -105,7 +105,7 @@ def load_timeline(store: Store, run: str, step: int | None, validate: bool) -> T
     queued = {call.span_id: call.queued_seconds for call in running_calls(store, run=run)} if is_running else {}
     for span in store.fetch("step/spans", dict, run=run, steps=[step]):
         if lane := lanes.get(span["trajectory_id"]):
-            lane.bars += _bars(span, origin, lane, queued.get(span["span_id"], span["queued"]))
+            lane.bars += _bars(span, origin, lane, queued.get(span["span_id"]) or span["queued"])
     for lane in lanes.values():  # A lost rollout has no end but its last sign of life.
         lane.end = max([lane.end, *(bar.end for bar in lane.bars)])
     ordered = sorted(

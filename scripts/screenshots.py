@@ -1,4 +1,7 @@
-"""Runs the demo and photographs the dashboard while it trains: `make screenshots`."""
+"""Photographs the dashboard for the manual: `make screenshots`.
+
+It runs the demo, to catch its stuck call. Given the directory of a finished demo, it takes only the other pictures.
+"""
 
 import signal
 import subprocess
@@ -10,38 +13,70 @@ from pathlib import Path
 from playwright.sync_api import expect
 
 from rollscope.demo.runner import free_port, is_listening
-from support.browser import open_page
+from support.browser import dashboard, go, open_page
 from support.runs import eventually, rows
 
 IMAGES = Path(__file__).parent.parent / "docs" / "images"
-TRAINING_PATIENCE = 600
+TRAINING_PATIENCE = 900
+STEPS = 6
+# A stack names the folders of the machine that it was taken on.
+HIDE_PATHS = r"""() => {
+    const texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+    while (texts.nextNode()) texts.currentNode.data = texts.currentNode.data.replace(/(?<![\w<])\/(?:[\w.-]+\/)+/g, "");
+}"""
 
 
 def main() -> None:
-    port = free_port()
-    url = f"http://127.0.0.1:{port}"
-    with tempfile.TemporaryDirectory() as runs, open_page(viewport={"width": 1280, "height": 800}) as page:
-        demo = subprocess.Popen([sys.executable, "-m", "rollscope.cli", "demo", "--dir", runs, "--port", str(port)])
-        try:
-            eventually(lambda: is_listening(port))
+    with tempfile.TemporaryDirectory() as scratch, open_page(viewport={"width": 1280, "height": 800}) as page:
+        runs = sys.argv[1] if sys.argv[1:] else train(scratch, page)
+        with dashboard(runs) as url:
             page.goto(url)
-            expect(page.get_by_text("1 stuck call")).to_be_visible(timeout=TRAINING_PATIENCE * 1000)
-            expect(page.get_by_text("15 of 16 rollouts finished")).to_be_visible()
-            photograph(page, "live")
+            for name, (address, selector) in tour(runs).items():
+                go(page, address)
+                expect(page.locator(selector).first).to_be_visible()
+                photograph(page, name)
 
-            query = """SELECT trajectory_id, turn FROM compressions JOIN tool_calls USING (trajectory_id, turn)
-                       WHERE tool_calls.status = 'ok' ORDER BY turn, result LIKE '%goal%' DESC LIMIT 1"""
-            (found,) = rows(runs, query)
-            page.goto(f"{url}/replay?trajectory={found['trajectory_id']}&turn={found['turn']}")
-            expect(page.get_by_text("Context compressed before this turn")).to_be_visible()
-            photograph(page, "replay")
-        finally:
-            demo.send_signal(signal.SIGINT)
-            demo.wait()
+
+def train(runs: str, page) -> str:
+    port = free_port()
+    options = ["--dir", runs, "--port", str(port), "--steps", str(STEPS)]
+    demo = subprocess.Popen(
+        [sys.executable, "-m", "rollscope.cli", "demo", *options], stdout=subprocess.PIPE, text=True
+    )
+    try:
+        eventually(lambda: is_listening(port))
+        page.goto(f"http://127.0.0.1:{port}")
+        expect(page.locator(".stuck")).to_be_visible(timeout=TRAINING_PATIENCE * 1000)
+        photograph(page, "live")
+        next(line for line in demo.stdout if "Training has finished" in line)
+    finally:
+        demo.send_signal(signal.SIGINT)
+        demo.wait()
+    return runs
+
+
+def tour(runs: str) -> dict[str, tuple[str, str]]:
+    """For each picture, its address and what shows that it is ready."""
+    (rollout, *_) = rows(
+        runs,
+        """SELECT trajectory_id, group_id, t.step, turn FROM trajectories AS t JOIN compressions USING (trajectory_id)
+           WHERE NOT validate ORDER BY advantage DESC, turn""",
+    )
+    name, step = f"trajectory={rollout['trajectory_id']}", f"step={rollout['step']}"
+    return {
+        "overview": ("", ".js-plotly-plot"),
+        "step": ("step?step=1", ".lanes"),
+        "group": (f"groups?{step}&group={rollout['group_id']}", ".compare"),
+        "replay": (f"replay?{name}&turn={rollout['turn']}", ".diff"),
+        "tokens": (f"tokens?{name}&sequence=0&colour=origin&token=61", ".chosen"),
+        "rollouts": (f"rollouts?text=fell+into&selected={rollout['trajectory_id']}", "mark"),
+        "tools": ("tools", ".js-plotly-plot"),
+    }
 
 
 def photograph(page, name: str) -> None:
-    time.sleep(3)  # for the charts and tables, which are drawn after the text
+    time.sleep(4)  # for the findings and the charts, which come after the rest
+    page.evaluate(HIDE_PATHS)
     page.screenshot(path=IMAGES / f"{name}.png")
 
 

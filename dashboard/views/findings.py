@@ -6,7 +6,7 @@ from rollscope.dashboard import charts, choose, finding_parts, live, parts, plac
 from rollscope.dashboard.data import PATIENCE, NothingToShow, current_store
 from rollscope.dashboard.tree import Element, el
 from rollscope.queries import Store
-from rollscope.queries.by_step import Answers, newest_first
+from rollscope.queries.by_step import Answers
 from rollscope.queries.finding_counts import combine, findings_by_step, latest_findings
 from rollscope.queries.findings import SEVERITIES, Finding, FindingGroup
 
@@ -24,12 +24,8 @@ def show() -> None:
     live.redraw_while(not found.is_final)
     with st.container(horizontal=True, vertical_alignment="center"):
         choose.heading(run, ("Findings", None))
-        box = {"width": 220, "label_visibility": "collapsed"}
-        kind = place.select(
-            "Kind", "kind", sorted({group.kind for group in found.rows}), placeholder="Every kind", **box
-        )
-        steps = [str(number) for number in newest_first(store.step_versions(run)) if number is not None]
-        place.select("Step", "step", steps, placeholder="Every step", **box | {"width": 140})
+        kind = place.compact_select("Kind", "kind", sorted({group.kind for group in found.rows}), "Every kind", 220)
+        choose.step_box(store, run)
         choose.run_box(store, run)
 
     groups = combine(group for group in found.rows if kind in (None, group.kind))

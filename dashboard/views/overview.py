@@ -63,8 +63,7 @@ def show() -> None:
 def _other_run(store: Store, run: str) -> str | None:
     if not (others := sorted(store.runs.keys() - {run})):
         return None
-    box = {"placeholder": "Overlay another run", "width": 260, "label_visibility": "collapsed"}
-    other = place.select("Overlay", "compare", others, **box)
+    other = place.compact_select("Overlay", "compare", others, "Overlay another run", 260)
     return other if other in others else None
 
 
@@ -136,7 +135,7 @@ def _findings(store: Store, run: str) -> Content:
     found = findings_by_step(store, run, patience=PATIENCE)
     live.redraw_while(not found.is_final)
     groups, reading = combine(found.rows), parts.progress_note(len(found.by_step), found.total_steps)
-    everything = groups and parts.link(f"See all {len(groups):,}", place.address("findings", run=run))
+    everything = bool(groups) and parts.link(f"See all {len(groups):,}", place.address("findings", run=run))
     body = finding_parts.summary(run, groups[:SHOWN_FINDINGS]) if groups else not reading and el("p.muted", "None.")
     return found.total_steps > 0 and parts.section("Findings", body, note=el("span.row", reading, everything))
 

@@ -9,7 +9,6 @@ from rollscope.dashboard import choose, live, parts, place, tree, words
 from rollscope.dashboard.data import PATIENCE, NothingToShow, current_store
 from rollscope.dashboard.tree import Content, Element, el
 from rollscope.queries import Store, load_replay
-from rollscope.queries.by_step import newest_first
 from rollscope.queries.conversation import split_messages
 from rollscope.queries.finding_counts import finding_kinds
 from rollscope.queries.metadata import MetadataError, find_keys
@@ -73,12 +72,11 @@ def _count(found: RolloutPage) -> str:
 def _filters(store: Store, run: str) -> tuple[RolloutFilter, str]:
     choices = filter_choices(store, run, patience=PATIENCE)
     live.redraw_while(not choices.is_final)
-    steps = [str(step) for step in newest_first(store.step_versions(run)) if step is not None]
     columns = st.columns([5, 2, 2, 3, 3, 3, 3, 2.4], vertical_alignment="bottom", gap="xsmall")
     with columns[0]:
         text = place.text_box("Search", "text", placeholder="Prompts, replies, calls, results, errors")
     with columns[1]:
-        place.select("Step", "step", steps)
+        place.select("Step", "step", choose.step_numbers(store, run))
     with columns[2]:
         status = place.select("Status", "status", STATUSES)
     with columns[3]:
@@ -130,7 +128,7 @@ def _more_filters(store: Store, run: str, where: RolloutFilter) -> RolloutFilter
 
 def _rows(run: str, rollout: Rollout, hit: Hit | None, where: RolloutFilter) -> list[Element]:
     name, scope = rollout.trajectory_id, (run, rollout.step, rollout.validate)
-    is_selected, replay = name == place.text("selected"), place.replay(name, hit and hit.turn)
+    is_selected, replay = name == place.text("selected"), place.replay(name, hit.turn if hit else None)
     marks = [
         rollout.validate and parts.badge("validation", "info"),
         rollout.failed_calls > 0 and parts.badge(words.count(rollout.failed_calls, "failed call"), "error"),
@@ -173,7 +171,7 @@ def _preview(store: Store) -> Element | None:
     calls = [
         el(".row", el("span.mono", call.tool), parts.badge(call.status)) for call in replay.calls if call.status != "ok"
     ]
-    last_reply = replay.turns and replay.said_in(replay.turns[-1])
+    last_reply = replay.said_in(replay.turns[-1]) if replay.turns else ""
     return el(
         "aside.card.preview",
         el(

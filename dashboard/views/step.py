@@ -42,10 +42,10 @@ def _figures(store: Store, run: str, step: StepProgress, timeline: Timeline | No
     figures = {
         "Rollouts finished": parts.link(f"{step.finished:,} of {step.expected:,}", rollouts, "List them"),
         "Failed": f"{step.failed:,}",
-        "Mean reward": words.number(point and point.reward),
-        "Turns per rollout": words.number(point and point.turns),
-        "Failed tool calls": words.percent(point and point.failed_call_share),
-        "Running for" if step.running else "Took": words.duration(timeline and timeline.seconds),
+        "Mean reward": words.number(point.reward if point else None),
+        "Turns per rollout": words.number(point.turns if point else None),
+        "Failed tool calls": words.percent(point.failed_call_share if point else None),
+        "Running for" if step.running else "Took": words.duration(timeline.seconds if timeline else None),
     }
     return el(".card", parts.figures(figures))
 
@@ -99,12 +99,12 @@ def _awaited(timeline: Timeline) -> Element:
 
     def row(lane: Lane) -> Element:
         longest = max(lane.bars, key=lambda bar: bar.seconds, default=None)
-        address = place.replay(lane.trajectory_id, longest and longest.turn)
+        address = place.replay(lane.trajectory_id, longest.turn if longest else None)
         name = [
             parts.link(words.short_id(lane.trajectory_id), address),
             lane.status != "ok" and parts.badge(lane.status),
         ]
-        wait = longest and el("span.keyed.clipped", _describe(longest), data_phase=longest.phase)
+        wait = longest is not None and el("span.keyed.clipped", _describe(longest), data_phase=longest.phase)
         return parts.row(
             el(".row", name), wait, words.duration(lane.end - start), data_href=address, key=lane.trajectory_id
         )
@@ -168,7 +168,7 @@ def _groups(store: Store, run: str, step: StepProgress) -> Content:
     groups = groups_of_step(store, run, step.step, step.validate)
     everything = place.address("groups", run=run, **place.step_parameters(step.step, step.validate))
     note = parts.link(f"See all {len(groups):,}", everything)
-    return groups and parts.section("Groups", step_parts.group_table(run, groups, slice(SHOWN_GROUPS)), note=note)
+    return bool(groups) and parts.section("Groups", step_parts.group_table(run, groups, slice(SHOWN_GROUPS)), note=note)
 
 
 def _findings(store: Store, run: str, step: StepProgress) -> Content:

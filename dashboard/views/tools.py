@@ -1,6 +1,6 @@
 """How the tools are doing, and a chart of any number in the raw metadata."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 import streamlit as st
@@ -10,7 +10,6 @@ from rollscope.dashboard.charts import Chart
 from rollscope.dashboard.data import PATIENCE, NothingToShow, current_store
 from rollscope.dashboard.tree import Content, Element, el
 from rollscope.queries import Store, overview
-from rollscope.queries.by_step import newest_first
 from rollscope.queries.metadata import MetadataError, find_keys, key_curve
 from rollscope.queries.tools import ErrorGroup, ToolStats, combine_errors, combine_stats, tool_errors, tool_stats
 
@@ -18,6 +17,7 @@ NO_TOOL = "(malformed or unknown)"
 CHARTED_TOOLS = 6
 SHOWN_ERRORS = 30
 PERCENTILES = ("p50", "p95", "p99")
+_UNKNOWN: Sequence[float | None] = (None,) * len(PERCENTILES)
 
 
 def show() -> None:
@@ -28,15 +28,13 @@ def show() -> None:
     live.redraw_while(not (stats.is_final and errors.is_final))
     with st.container(horizontal=True, vertical_alignment="center"):
         choose.heading(run, ("Tools", None))
-        box = {"width": 200, "label_visibility": "collapsed"}
-        tool = place.select(
-            "Tool", "tool", sorted({row.tool for row in stats.rows if row.tool}), placeholder="Every tool", **box
+        tool = place.compact_select(
+            "Tool", "tool", sorted({row.tool for row in stats.rows if row.tool}), "Every tool", 200
         )
-        steps = [str(number) for number in newest_first(store.step_versions(run)) if number is not None]
-        place.select("Step", "step", steps, placeholder="Every step", **box | {"width": 140})
+        step = choose.step_box(store, run)
         choose.run_box(store, run)
 
-    step, reading = place.integer("step"), parts.progress_note(len(stats.by_step), stats.total_steps)
+    reading = parts.progress_note(len(stats.by_step), stats.total_steps)
     chosen = [row for row in stats.rows if tool in (None, row.tool)]
     totals = combine_stats(row for row in chosen if step in (None, row.step))
     failures = combine_errors(row for row in errors.rows if tool in (None, row.tool) and step in (None, row.step))
@@ -47,14 +45,14 @@ def show() -> None:
     )
     unfinished = {number for number, _ in overview.unfinished_steps(store, run)}
     charts.grid(_curves(run, [row for row in chosen if row.tool and row.step not in unfinished], totals), columns=4)
-    tree.draw("errors", failures and _errors(failures), parts.section("Any number in the raw metadata"))
+    tree.draw("errors", _errors(failures) if failures else None, parts.section("Any number in the raw metadata"))
     _metadata_chart(store, run, unfinished)
 
 
 def _table(run: str, totals: list[ToolStats]) -> Element:
     def row(stats: ToolStats) -> Element:
         rollouts = place.address("rollouts", run=run, tool=stats.tool, step=place.integer("step"))
-        times = [*(stats.call_percentiles or [None] * 3), *(stats.queue_percentiles or [None] * 3)]
+        times = [*(stats.call_percentiles or _UNKNOWN), *(stats.queue_percentiles or _UNKNOWN)]
         return parts.row(
             el("a.mono", stats.tool, href=place.here("tools", tool=stats.tool))
             if stats.tool
@@ -82,7 +80,7 @@ def _curves(run: str, rows: list[ToolStats], totals: list[ToolStats]) -> list[Ch
         return Chart(title, tuple(lines), unit)
 
     def percentile(field: str, index: int) -> Callable[[ToolStats], float | None]:
-        return lambda row: (getattr(row, field) or [None] * 3)[index]
+        return lambda row: (getattr(row, field) or _UNKNOWN)[index]
 
     def timing(title: str, field: str) -> Chart:
         if len(tools) > 1:
@@ -127,8 +125,8 @@ def _metadata_chart(store: Store, run: str, unfinished: set[int | None]) -> None
     names = sorted(
         {key.name for key in keys.rows if key.is_number}, key=lambda name: (not name.startswith("tool"), name)
     )
-    box = {"placeholder": "Choose a key, or type one such as tool.hits", "width": 520, "label_visibility": "collapsed"}
-    key = place.select("Metadata key", "key", names, accept_new_options=True, **box)
+    hint = "Choose a key, or type one such as tool.hits"
+    key = place.compact_select("Metadata key", "key", names, hint, 520, accept_new_options=True)
     live.redraw_while(not keys.is_final)
     if key is None:
         return

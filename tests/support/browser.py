@@ -56,3 +56,19 @@ def dashboard(directory, command=(sys.executable, "-m", "rollscope.cli"), **opti
     finally:
         server.terminate()
         server.wait()
+
+
+def go(page, address):
+    """As a click on one of the dashboard's own links does, without loading the page again."""
+    page.locator(".rs").first.wait_for(state="attached")
+    page.evaluate(
+        "to => { history.pushState({}, '', to); dispatchEvent(new PopStateEvent('popstate')) }", f"./{address}"
+    )
+
+
+def click_point(page, chart, *, step):
+    """Click the training curve's point, with the mouse, in a chart whose steps count from 1."""
+    point = page.locator(".js-plotly-plot", has_text=chart).locator(".trace").first.locator(".point").nth(step - 1)
+    point.hover(force=True)
+    page.locator(".hoverlayer .legend").wait_for()
+    point.click(force=True)

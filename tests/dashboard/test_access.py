@@ -1,0 +1,66 @@
+"""Who can reach the dashboard. Every server here listens on loopback."""
+
+import os
+
+import httpx
+import psutil
+import pytest
+from click.testing import CliRunner
+from playwright.sync_api import expect
+from starlette.responses import PlainTextResponse
+from starlette.testclient import TestClient
+from starlette.websockets import WebSocketDisconnect
+
+from rollscope.cli import main
+from rollscope.dashboard.access import Gate
+from support.browser import dashboard
+
+TOKEN = "0123456789abcdef"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "outcome"),
+    [
+        (["--host", "0.0.0.0"], "--unsafe-no-token"),
+        (["--host", ""], "--unsafe-no-token"),
+        (["--host", "0.0.0.0", "--token", "short"], "needs 16"),
+        (["--host", "0.0.0.0", "--token", TOKEN], f"0.0.0.0 1234 {TOKEN}"),
+        (["--host", "0.0.0.0", "--unsafe-no-token"], "0.0.0.0 1234 None"),
+        ([], "127.0.0.1 1234 None"),
+    ],
+)
+def test_listening_wider_needs_a_token_or_the_flag(sample, monkeypatch, arguments, outcome):
+    monkeypatch.setattr("rollscope.cli.commands.ui.choose_port", lambda port, host: 1234)
+    monkeypatch.setattr("rollscope.dashboard.server.serve", lambda directory, *how: print(*how))
+    result = CliRunner().invoke(main, ["ui", str(sample.directory), *arguments])
+    assert outcome in result.output
+    assert result.exit_code == (0 if "1234" in outcome else 2)
+
+
+def test_the_gate_keeps_out_other_names_other_sites_and_sockets_without_the_token():
+    local = TestClient(Gate(PlainTextResponse("in"), None, {"localhost"}), "http://localhost:1")
+    assert local.get("/", headers={"origin": "http://localhost:1"}).text == "in"
+    assert local.get("/", headers={"host": "[::1]:1"}).text == "in"
+    assert local.get("/", headers={"host": "rebound.test"}).status_code == 403
+    assert local.get("/", headers={"origin": "http://localhost:2"}).status_code == 403
+
+    guarded = TestClient(Gate(PlainTextResponse("in"), TOKEN, None))
+    assert guarded.get("/?access_token=wröng").status_code == 401
+    assert guarded.get("/_stcore/health").text == "in"
+    with pytest.raises(WebSocketDisconnect), guarded.websocket_connect("/_stcore/stream"):
+        pass
+
+
+def test_a_token_is_given_once_and_leaves_the_address(sample, page):
+    with dashboard(sample.directory, env=os.environ | {"ROLLSCOPE_UI_TOKEN": TOKEN}) as url:
+        listening = [
+            link.laddr
+            for child in psutil.Process().children()
+            for link in child.net_connections()
+            if link.status == "LISTEN"
+        ]
+        assert [address.ip for address in listening if url.endswith(f":{address.port}")] == ["127.0.0.1"]
+        assert httpx.get(f"{url}/replay").status_code == 401
+        page.goto(f"{url}/replay?access_token={TOKEN}&trajectory={sample.rich.id}")
+        expect(page.get_by_text("Draw a map.").first).to_be_visible()
+        assert page.url == f"{url}/replay?trajectory={sample.rich.id}"
