@@ -3,21 +3,21 @@
 import functools
 import math
 import os
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rollscope.queries.by_step import fetch_by_step
 from rollscope.queries.discovery import find_runs
 from rollscope.queries.step_index import Step
 from rollscope.queries.store import Store
-from rollscope.queries.unused_blobs import BlobLedger, BlobUse
+from rollscope.queries.unused_blobs import BlobLedger
 from rollscope.tracer.layout import SegmentId
 from rollscope.tracer.payload import payload_bytes
 from rollscope.tracer.pruning import ROLLOUT_TABLES, Batch, drop_blobs, sole_pruner, strip_rollouts
@@ -27,8 +27,6 @@ from rollscope.tracer.sealed import SealedSegment
 LIVE_STEPS = 2
 # Findings are worked out, and files rewritten, for about this many rollouts at a time.
 BATCH_ROLLOUTS = 5000
-
-RowT = TypeVar("RowT")
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,12 +74,11 @@ class Plan:
 
 
 class Pruner:
-    """It remembers each step's findings, so that planning again reads only the steps that have changed."""
+    """Planning again reads only the steps that have changed."""
 
     def __init__(self, store: Store, *, keep_steps: int = 0, ignored_findings: Collection[str] = ()) -> None:
         self._store, self._keep_steps = store, keep_steps
-        self._rollouts = _ByStep(store, "prune/rollouts", _Rollout, ignored=list(ignored_findings))
-        self._blob_uses = _ByStep(store, "prune/blob_uses", BlobUse)
+        self._ignored = " ".join(ignored_findings)
 
     def plan(self, wanted_bytes: float = math.inf) -> list[Plan]:
         """Enough to free `wanted_bytes`, if there is that much. The run that was heard from last comes last."""
@@ -109,11 +106,10 @@ class Pruner:
         numbered = [step for step in steps if step is not None]
         kept = set(numbered[::-1][: max(self._keep_steps, LIVE_STEPS * is_live)])
 
-        uses = (use for _, uses in self._blob_uses.read(run, steps) for use in uses)
-        blobs = BlobLedger(self._store, run, uses)
+        blobs = BlobLedger(self._store, run)
         open_segment = functools.cache(lambda name: _Segment(follower.directory.sealed(name)))
         unsealed = follower.unsealed_trajectories()
-        for step, rollouts in self._rollouts.read(run, [step for step in steps if step not in kept]):
+        for step, rollouts in self._rollouts(run, [step for step in steps if step not in kept]):
             healthy = [r for r in rollouts if r.flag is None and (r.pruned or r.trajectory_id not in unsealed)]
             holders = follower.index.select([step]).update_segments & follower.sealed.keys()
             plan.add_step(step, healthy, {name: open_segment(name) for name in holders})
@@ -123,6 +119,15 @@ class Pruner:
                 break
         plan.blobs, plan.freed_bytes = blobs.unused, plan.freed_bytes + blobs.unused_bytes
         return plan
+
+    def _rollouts(self, run: str, steps: list[Step]) -> Iterator[tuple[Step, list[_Rollout]]]:
+        """A few steps at a time, so that a plan reads no further than it has to."""
+        index = self._store.runs[run].index
+        size = max(BATCH_ROLLOUTS * len(index.versions) // max(len(index.step_of), 1), 1)
+        for start in range(0, len(steps), size):
+            some = steps[start : start + size]
+            found = fetch_by_step(self._store, run, "prune/rollouts", _Rollout, steps=some, ignored=self._ignored)
+            yield from ((step, found.by_step[step]) for step in some)
 
 
 def size_of(directory: Path) -> int:
@@ -157,25 +162,3 @@ class _Segment:
                 size += payload_bytes(table, pq.read_metadata(file))
         rollouts = max(len(self._trajectories), contents.rows.get("updates", 0))
         return size / max(rollouts - sum(contents.pruned.values()), 1)
-
-
-class _ByStep(Generic[RowT]):
-    """A query's rows for each step, kept until that step changes."""
-
-    def __init__(self, store: Store, query: str, result: type[RowT], **parameters: Any) -> None:
-        self._store, self._query, self._result, self._parameters = store, query, result, parameters
-        self._known: dict[tuple[str, Step], tuple[int, list[RowT]]] = {}
-
-    def read(self, run: str, steps: list[Step]) -> Iterator[tuple[Step, list[RowT]]]:
-        versions = self._store.step_versions(run)
-        rollouts = Counter(self._store.runs[run].index.step_of.values())
-        stale = deque(step for step in steps if self._known.get((run, step), (0, []))[0] != versions[step])
-        for step in steps:
-            if stale and stale[0] == step:
-                found: dict[Step, list[RowT]] = {}
-                while stale and sum(rollouts[other] for other in found) < BATCH_ROLLOUTS:
-                    found[stale.popleft()] = []
-                for row in self._store.fetch(self._query, self._result, run=run, steps=found, **self._parameters):
-                    found[row.step].append(row)  # type: ignore[attr-defined]
-                self._known |= {(run, other): (versions[other], rows) for other, rows in found.items()}
-            yield step, self._known[run, step][1]

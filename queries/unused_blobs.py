@@ -10,6 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rollscope.queries.by_step import fetch_by_step
 from rollscope.queries.step_index import Step
 from rollscope.queries.store import Store
 from rollscope.tracer.layout import BLOB_MEMORY_SECONDS
@@ -19,16 +20,14 @@ MARGIN_SECONDS = 1800
 
 
 @dataclass(frozen=True, slots=True)
-class BlobUse:
+class _Use:
     trajectory_id: str
     step: Step
     digest: str
 
 
 class BlobLedger:
-    """`uses` are those of the whole run. They are read only if it has blobs that could go."""
-
-    def __init__(self, store: Store, run: str, uses: Iterable[BlobUse]) -> None:
+    def __init__(self, store: Store, run: str) -> None:
         self.unused: dict[Path, set[str]] = defaultdict(set)  # digests, by file
         self.unused_bytes = 0.0
         self._copies: dict[str, list[tuple[Path, float]]] = defaultdict(list)  # with their sizes, by digest
@@ -40,7 +39,7 @@ class BlobLedger:
                 size = path.stat().st_size
                 for digest in digests:
                     self._copies[digest].append((path, size / len(digests)))
-        for use in uses if self._copies else ():
+        for use in fetch_by_step(store, run, "prune/blob_uses", _Use).rows if self._copies else ():
             self._named_by[use.trajectory_id].append(use.digest)
             self._users[use.digest] += 1
         self._free(self._copies.keys() - self._users.keys())

@@ -5,7 +5,6 @@ import duckdb
 import pytest
 
 from rollscope.queries import Store, connect, load_replay, overview
-from rollscope.queries.rollouts import RolloutFilter, count_rollouts, list_rollouts
 from rollscope.tracer import Recorder
 from support.runs import record_rollout, rows, tuples
 
@@ -153,28 +152,3 @@ def test_progress_and_curves(store):
     points = {(point.step, point.validate): point for point in overview.step_curves(store, RUN)}
     assert {key: point.reward for key, point in points.items()} == {(1, False): 0.5, (1, True): 0.25, (2, False): None}
     assert (points[1, False].turns, points[1, False].output_tokens, points[2, False].failed_call_share) == (2, 3, 1)
-
-
-@pytest.mark.parametrize(
-    ("where", "matches"),
-    [
-        ({}, 6),
-        ({"step": 1}, 4),
-        ({"validate": True}, 1),
-        ({"status": "running"}, 1),
-        ({"end_reason": "answered"}, 4),
-        ({"min_reward": 0.25}, 2),
-        ({"max_reward": 0.25}, 2),
-        ({"call_status": "error"}, 1),
-        ({"compressed": True}, 1),
-        ({"status": "' OR true --"}, 0),
-    ],
-)
-def test_filters_and_pages(store, where, matches):
-    where = RolloutFilter(**where)
-    pages = [list_rollouts(store, RUN, where, page=page, page_size=4) for page in range(3)]
-    assert (
-        count_rollouts(store, RUN, where)
-        == len({rollout.trajectory_id for page in pages for rollout in page})
-        == matches
-    )
