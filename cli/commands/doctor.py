@@ -41,7 +41,8 @@ def doctor(
     try:
         logging.disable(logging.WARNING)  # verl warns that it finds no GPU.
         with redirect_stdout(sys.stderr):
-            from rollscope.integrations.doctor.examination import Source, examine
+            from rollscope.integrations.doctor.composition import Source
+            from rollscope.integrations.doctor.examination import examine
         report = examine(overrides, Source(config_name, config_path, config_dir))
     except ConfigError as error:
         raise BadInput(error) from None

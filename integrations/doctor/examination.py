@@ -51,7 +51,8 @@ def examine(overrides: Sequence[str], source: Source | None = None) -> Report:
 
 def _check_rollouts(config: DictConfig, model: Any, chosen: set[str], report: Report) -> int | None:
     """Tools, rows, loops and prompts. Returns the number of training rows, if it is known."""
-    toolbox, splits, known_loops = tools.load_tools(config, report), [], {}
+    toolbox, known_loops = tools.load_tools(config, report), {}
+    splits: list[data.Rows] = []
     for key in ("data.train_files", "data.val_files"):
         with report.checking("data"):
             splits += filter(None, [data.read_rows(config, key, report)])

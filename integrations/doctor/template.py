@@ -8,7 +8,7 @@ from omegaconf import DictConfig
 from verl.experimental.agent_loop.tool_parser import ToolParser
 from verl.tools.schemas import OpenAIFunctionToolSchema
 
-from rollscope.integrations.doctor.report import Report, first_cause
+from rollscope.integrations.doctor.report import Level, Report, first_cause
 from rollscope.integrations.doctor.tools import MULTI_TURN
 from rollscope.integrations.errors import suggest
 from rollscope.integrations.verl.formats import HOW_TO_DECLARE, declared_format, format_of
@@ -63,16 +63,17 @@ async def check_template(config: DictConfig, model: Any, prompter: Any, report: 
         report.add("unchecked", "template", f"The chat template writes no tool calls to compare {name} with.")
         return
     readers = await _parsers_for(call, tokenizer)
+    # A parser of the user's own may read a format that the prompt teaches.
+    is_verls = ToolParser._registry.get(name, ToolParser).__module__ == ToolParser.__module__
+    level: Level = "error" if is_verls else "warning"
     if name in readers:
         report.add("ok", "template", f"The chat template writes calls as {name} reads them.")
     elif readers:
         message = f"{FORMAT_KEY} is {name}, but the chat template writes calls for {readers[0]}: {call.strip()!r}"
-        report.add("error", "template", message, f"{FORMAT_KEY}={readers[0]}")
+        report.add(level, "template", message, f"{FORMAT_KEY}={readers[0]}")
     else:
         message = f"Neither {name} nor any other parser reads the calls that the chat template writes: {call.strip()!r}"
-        report.add(
-            "error", "template", f"{message}. Register one with verl's ToolParser.register.", f"{FORMAT_KEY}=NAME"
-        )
+        report.add(level, "template", f"{message}. Register one with verl's ToolParser.register.", f"{FORMAT_KEY}=NAME")
 
 
 def _rendered_call(model: Any, options: dict[str, Any]) -> str | None:

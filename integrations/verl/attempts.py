@@ -1,6 +1,5 @@
 """Sees each request behind a turn. verl's async trainers abort generation for a weight sync, and resume it unseen."""
 
-import functools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,11 +13,10 @@ from rollscope.tracer import Turn
 _current: ContextVar[tuple[Turn, list[dict[str, Any]]] | None] = ContextVar("rollscope_attempts", default=None)
 
 
-@functools.cache
-def may_resume(client_class: type) -> bool:
+def may_resume(client: Any) -> bool:
     """Whether this client puts its own `generate` around verl's plain one. Only then is the plain one hooked."""
     plain = versions.load(versions.CLIENT_CLASS)
-    if not issubclass(client_class, plain) or client_class.generate is plain.generate:
+    if not isinstance(client, plain) or type(client).generate is plain.generate:
         return False
     wrap_method(plain, "generate", _observe)
     return True

@@ -114,5 +114,5 @@ def _patterns_in(parser: Any) -> Iterator[str]:
 @functools.cache
 def marker_id(tokenizer: Any, marker: str) -> int | None:
     """The marker's id, if it is one token wherever it stands."""
-    token: int | None = getattr(tokenizer, "get_added_vocab", dict)().get(marker)
-    return token
+    added: dict[str, int] = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
+    return added.get(marker)

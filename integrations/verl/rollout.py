@@ -91,7 +91,7 @@ def trace_client(client: Any) -> None:
     """Record `client.generate` for the rollouts of this process. It stays the same object, of the same class."""
     generate = getattr(client, "generate", None)
     if generate is not None and getattr(generate, "func", None) is not _traced_generate:
-        client.generate = functools.partial(_traced_generate, generate, may_resume(type(client)))
+        client.generate = functools.partial(_traced_generate, generate, may_resume(client))
 
 
 async def _traced_generate(generate: Callable[..., Awaitable[Any]], resumes: bool, /, *args: Any, **kwargs: Any) -> Any:

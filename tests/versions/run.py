@@ -21,6 +21,7 @@ from packaging.requirements import Requirement
 ROOT = Path(__file__).resolve().parents[2]
 ENVIRONMENTS = ROOT / ".versions_cache"
 VLLM_OF_VERL = {"0.7.1": "0.12.0", "0.8.0": "0.12.0", "0.9.1": "0.24.0"}
+WITH_NUMPY_1 = ("0.7.1", "0.8.0")
 CONTRACT_TESTS = [
     "tests/versions",
     "tests/integrations/doctor",
@@ -65,6 +66,8 @@ def build(version: str) -> Path:
     for requirement in needed:
         requirement.extras.clear()
     alone = [requirement for requirement in needed if requirement.name in WITHOUT_DEPENDENCIES]
+    if version in WITH_NUMPY_1:
+        needed.append(Requirement("pyarrow<26"))  # Later ones need NumPy 2, and do not tell pip.
     install = ("install", "--no-warn-conflicts", "--no-compile")
     pip(*install, "--constraint", ROOT / "constraints.txt", f"verl=={version}", "uvloop", *set(needed) - set(alone))
     pip(*install, "--no-deps", *alone, "xgrammar<=0.2.1")  # A later one needs a newer tvm-ffi than vLLM pins.

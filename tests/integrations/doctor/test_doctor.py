@@ -22,7 +22,8 @@ from verl.utils.config import omega_conf_to_dataclass, validate_config
 from verl.utils.dataset.rl_dataset import collate_fn
 
 from rollscope.demo.job import Job as DemoJob
-from rollscope.integrations.doctor.examination import Source, examine
+from rollscope.integrations.doctor.composition import Source
+from rollscope.integrations.doctor.examination import examine
 from rollscope.integrations.verl import versions
 from rollscope.integrations.verl.options import MANAGER_KEY
 from support.any_verl import since_verl, stock_worker
