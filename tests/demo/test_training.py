@@ -73,7 +73,7 @@ def trained(tmp_path_factory):
         page.goto(url)
         expect(page.get_by_text("rollouts finished")).to_be_visible(timeout=TRAINING_PATIENCE * 1000)
         print(f"The first rollout was on screen after {time.monotonic() - started:.0f} s.")
-        card = page.locator("[class*=st-key-stuck]").filter(has_text="on purpose")
+        card = page.locator(".stuck").filter(has_text="on purpose")
         expect(card).to_be_visible(timeout=TRAINING_PATIENCE * 1000)
         seen["stuck"] = card.inner_text()
         descendants = psutil.Process(process.pid).children(recursive=True)
@@ -87,11 +87,11 @@ def trained(tmp_path_factory):
 
         compression = eventually(lambda: rows(directory, "FROM compressions"))[0]
         page.goto(f"{url}/replay?trajectory={compression['trajectory_id']}&turn={compression['turn']}")
-        expect(page.get_by_text("It said")).to_be_visible()
+        expect(page.locator(".turn[data-current]")).to_be_visible()
         expect(
-            page.get_by_text("Training sequence 0").or_(page.get_by_text("Raw metadata of the rollout")).first
+            page.get_by_text("Sequence 0").or_(page.get_by_text("Raw metadata of the rollout")).first
         ).to_be_visible()
-        expect(page.get_by_text("[Compressed]").first).to_be_visible()
+        expect(page.locator(".diff .added", has_text="[Compressed]").first).to_be_visible()
         seen["replay"] = page.locator("body").inner_text()
         seen["was_training"] = "Training has finished" not in (directory / "demo.out").read_text()
         eventually(
