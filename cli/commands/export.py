@@ -272,5 +272,7 @@ class _Task:
 def _clear_errors() -> Iterator[None]:
     try:
         yield
-    except (ConfigError, following.Outage, RunError, QueryError) as error:
+    except following.Outage as outage:
+        raise BadInput(f"{outage} The next export carries on from here.") from None
+    except (ConfigError, RunError, QueryError) as error:
         raise BadInput(str(error).splitlines()[0]) from None

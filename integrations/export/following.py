@@ -59,11 +59,13 @@ def follow(directory: Path, export: Export, plan: Plan, job: str | None) -> None
             if is_last:
                 return
             plan.progress("")
-        except Outage:
+        except Outage as outage:
             assert store is not None
             store.refresh()
             if _has_ended(store, job):
                 raise
+            if last_problem is None:
+                plan.warn(last_problem := f"{outage} Trying again.")
         except (RunError, QueryError) as error:  # A shared filesystem comes back, and a pruned file is done without.
             if job and last_problem and _input_has_ended():
                 raise

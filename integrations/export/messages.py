@@ -1,11 +1,8 @@
 """The text of prompts and replies, and its shape as GenAI messages."""
 
-import functools
 import re
-from pathlib import Path
 from typing import Any
 
-from rollscope.tracer.layout import RunDirectory
 from rollscope.tracer.secrets import mask
 from rollscope.tracer.vocabulary import Vocabulary
 
@@ -14,20 +11,9 @@ _ROLE = re.compile(r"<\|im_start\|>(\w+)\n|<\|start_header_id\|>(\w+)<\|end_head
 _CLOSERS = ("<|im_end|>", "<|eot_id|>", "<|begin_of_text|>")
 
 
-def text_of(run: RunDirectory, tokenizer: str | None, ids: list[int] | None, text: str | None) -> str | None:
+def text_of(vocabulary: Vocabulary | None, ids: list[int] | None, text: str | None) -> str | None:
     """None if the run has neither the text nor a tokenizer. Unlike stored text, ids can still spell a credential."""
-    if text is None and ids is not None and tokenizer and tokenizer.isalnum():
-        vocabulary = _vocabulary(run.asset("tokenizers", tokenizer))
-        return mask(vocabulary.decode(ids)) if vocabulary else None
-    return text
-
-
-@functools.lru_cache(maxsize=4)
-def _vocabulary(path: Path) -> Vocabulary | None:
-    try:
-        return Vocabulary(path.read_text(encoding="utf-8"))
-    except Exception:  # `tokenizers` raises the bare class for a file that it cannot parse.
-        return None
+    return mask(vocabulary.decode(ids)) if text is None and ids is not None and vocabulary else text
 
 
 def split_roles(prompt: str, first_role: str) -> list[tuple[str, str]]:

@@ -73,7 +73,7 @@ class Sender:
                 hint = "" if problem.was_reached else f" {self.destination.hint}"
                 left = deadline - time.monotonic()
                 if left <= 0 or not self._is_known:
-                    raise Outage(f"{self.destination} {problem}.{hint} The next export carries on from here.") from None
+                    raise Outage(f"{self.destination} {problem}.{hint}") from None
                 if not self._is_down and (pause > 4 * FIRST_PAUSE or not problem.was_reached):
                     self._is_down = True
                     self._warn(f"{self.destination} {problem}.{hint} Trying again; nothing is lost.")

@@ -1,5 +1,6 @@
 """Turns recorded spans back into OpenTelemetry's, with their own ids, times and parents."""
 
+import functools
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
@@ -12,9 +13,9 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 
 from rollscope.integrations.export.ledger import key_of
 from rollscope.integrations.export.messages import message, shorten, split_roles, text_of, without_closer
-from rollscope.queries import OpenCall
+from rollscope.queries import OpenCall, Store
+from rollscope.queries.audit import load_vocabulary
 from rollscope.queries.export_spans import SpanRecord
-from rollscope.queries.follower import RunFollower
 from rollscope.tracer import raw
 
 Attributes = dict[str, Any]
@@ -59,17 +60,17 @@ def marker_id(span_id: str) -> str:
 class SpanBuilder:
     """Builds the spans of one run."""
 
-    def __init__(self, run: str, follower: RunFollower, *, content: bool, weave: dict[str, str] | None) -> None:
+    def __init__(self, store: Store, run: str, *, content: bool, weave: dict[str, str] | None) -> None:
         """`weave` holds the resource attributes by which Weave finds the project."""
-        self._follower, self._content, self._is_for_weave = follower, content, weave is not None
+        self._follower, self._content, self._is_for_weave = store.runs[run], content, weave is not None
+        self._vocabulary = functools.cache(functools.partial(load_vocabulary, store, run))
         ours = {"service.name": run, "rollscope.run": run}
         self.resource = Resource({**ours, **OTELResourceDetector().detect().attributes, **(weave or {})})
         self.envelope_bytes = 2 * SPAN_OVERHEAD + _size(dict(self.resource.attributes))
 
     def draft(self, record: SpanRecord, stuck: OpenCall | None = None) -> Draft:
-        attributes = self._recorded(_parse(record.attributes, dict)) | self._labels(record)
-        if self._content:
-            attributes |= self._contents(record)
+        attributes = self._labels(record) | (self._contents(record) if self._content else {})
+        attributes |= self._recorded(_parse(record.attributes, dict))  # An imported span keeps what it said itself.
         if self._is_for_weave and record.compression is not None:
             attributes |= _weave_compaction(record)
         draft = Draft(record, record.span_id, record.name, self._end_of(record), None, attributes, self._events(record))
@@ -129,10 +130,10 @@ class SpanBuilder:
             "rollscope.turn": record.turn,
             "rollscope.reward": record.reward,
         }
-        if record.kind in ("trajectory", "generate") and "gen_ai.provider.name" not in (record.attributes or ""):
+        writer = self._follower.writers.get(record.writer)  # An imported span has none.
+        if writer and record.kind in ("trajectory", "generate"):
             labels["gen_ai.provider.name"] = "verl"
         if record.kind == "trajectory":
-            writer = self._follower.writers.get(record.writer)
             names = ("validate", "group_id", "rollout_n", "sample_index", "end_reason", "advantage", "turns")
             labels |= {f"rollscope.{name}": getattr(record, name) for name in (*names, "output_tokens", "compressions")}
             labels |= {"host.name": writer and writer.host, "process.pid": writer and writer.pid}
@@ -153,12 +154,12 @@ class SpanBuilder:
             "rollscope.delivered": record.delivered,
             "rollscope.metadata": record.metadata,
         }
-        run = self._follower.directory
+        vocabulary = self._vocabulary(record.tokenizer)
         # A turn has only the messages that it adds. Whole prompts would grow with the square of a rollout's length.
-        if prompt := text_of(run, record.tokenizer, record.new_prompt_ids, record.prompt_text):
+        if prompt := text_of(vocabulary, record.new_prompt_ids, record.prompt_text):
             roles = split_roles(prompt, "tool" if record.turn and record.shared_tokens else "user")
             contents["gen_ai.input.messages"] = [message(role, text) for role, text in roles] or None
-        if (reply := text_of(run, record.tokenizer, record.output_ids, record.output_text)) is not None:
+        if (reply := text_of(vocabulary, record.output_ids, record.output_text)) is not None:
             reason = record.stop_reason or record.end_reason or "unknown"
             contents["gen_ai.output.messages"] = [message("assistant", without_closer(reply), finish_reason=reason)]
         return {key: value for key, value in contents.items() if value is not None}

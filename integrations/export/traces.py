@@ -52,7 +52,7 @@ class TraceExport:
         due, rollouts = self._find_due(store, run, step, stuck, ledger.keys(step))
         if not due:
             return
-        builder = SpanBuilder(run, store.runs[run], content=self._plan.content, weave=weave)
+        builder = SpanBuilder(store, run, content=self._plan.content, weave=weave)
 
         def drafts() -> Iterator[Draft]:
             for record in span_records(store, run, step, list(rollouts), content=self._plan.content):

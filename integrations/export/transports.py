@@ -96,6 +96,7 @@ class Transport:
         request = session.request
 
         def observed(*args: Any, **kwargs: Any) -> requests.Response:
+            kwargs.setdefault("verify", session.verify)  # Or REQUESTS_CA_BUNDLE would win over OTEL_*_CERTIFICATE.
             with self._observing():
                 try:
                     response: requests.Response = request(*args, **kwargs | {"allow_redirects": False})

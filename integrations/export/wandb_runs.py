@@ -6,13 +6,14 @@ step counter past them.
 
 import html
 import os
+import re
 import secrets
 import time
 from dataclasses import dataclass
 from typing import Any
 
 from rollscope.integrations.errors import ConfigError
-from rollscope.integrations.export.following import Plan
+from rollscope.integrations.export.following import Outage, Plan
 from rollscope.integrations.export.ledger import Ledger, key_of
 from rollscope.integrations.export.settings import project_of
 from rollscope.integrations.export.step_report import COLUMNS, report_step
@@ -25,6 +26,7 @@ STEP = "rollscope/step"
 PREFIXES = {False: "rollscope", True: "rollscope-val"}
 TITLE_CHARACTERS, TEXT_CHARACTERS = 64, 4000  # W&B refuses longer alerts.
 CONNECT_SECONDS = 30.0
+UPLOAD_SECONDS = 600  # Left alone, the SDK waits for ever. What it has not uploaded stays on disk for `wandb sync`.
 # A sidecar inherits these from the job, where they stand for verl's run and its helper process.
 _VERLS_VARIABLES = ("WANDB_RUN_ID", "WANDB_NAME", "WANDB_RESUME", "WANDB_SERVICE", "WANDB_SWEEP_ID", "WANDB_NOTES")
 
@@ -50,6 +52,7 @@ class WandbExport:
         for name in _VERLS_VARIABLES:
             os.environ.pop(name, None)
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        os.environ.setdefault("WANDB_FINISH_TIMEOUT", str(UPLOAD_SECONDS))
 
     def catch_up(self, store: Store, *, is_last: bool) -> bool:
         before = self._steps
@@ -103,12 +106,12 @@ class WandbExport:
         """Once for each problem, and again if it comes back after a minute away."""
         oldest, now = problem.calls[0], time.monotonic()
         is_new = now - self._alerted.get(problem.key, float("-inf")) > 60
-        self._alerted[problem.key] = now
         key = key_of("stuck", oldest.span_id)
         if is_new and key not in self._logged[run]:
             text = problem.describe() if self._plan.content else f"{problem.headline}\n{problem.explanation}"
             self._alert(run, f"Stuck: {one_line(oldest.name)} in step {oldest.step}", text)
             self._note(run, key)
+        self._alerted[problem.key] = now
 
     def _alert(self, run: str, title: str, text: str) -> None:
         # W&B passes alerts on to Slack, where recorded text must not be able to ping a channel.
@@ -161,4 +164,7 @@ class WandbExport:
         except (wandb.Error, ValueError) as error:
             problem = one_line(mask(str(error)).partition("\n")[0][:200]).rstrip(". ")
             fix = "Check WANDB_API_KEY, WANDB_BASE_URL, --entity and --project, or use --mode offline."
-            raise ConfigError(f"W&B did not start a run: {problem}. {fix}") from None
+            is_away = isinstance(error, wandb.errors.CommError) and not re.search(
+                r"(?i)error 4\d\d|permission", problem
+            )
+            raise (Outage if is_away else ConfigError)(f"W&B did not start a run: {problem}. {fix}") from None

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import psutil
 from click.testing import CliRunner
 
 from rollscope.cli import main
@@ -90,6 +91,11 @@ def received_spans(receiver):
 def invoke(*arguments, env=None):
     """The command, in this process."""
     return CliRunner().invoke(main, list(map(str, arguments)), env=env, catch_exceptions=False)
+
+
+def sidecars_of(run):
+    commands = ((process, process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"]))
+    return [process for process, command in commands if "rollscope.cli" in command and str(run) in command]
 
 
 @contextmanager

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from support.exported import record_sample_run
+from support.exported import record_sample_run, recorded_spans
 from support.receivers import Receiver
 
 
@@ -19,6 +19,11 @@ def _own_environment(monkeypatch, tmp_path):
 def _sample(tmp_path_factory):
     directory = tmp_path_factory.mktemp("sample") / "run"
     return directory, record_sample_run(directory)
+
+
+@pytest.fixture(scope="session")
+def sample_spans(_sample):
+    return recorded_spans(_sample[0])
 
 
 @pytest.fixture

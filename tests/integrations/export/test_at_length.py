@@ -1,13 +1,18 @@
 """Exports at their full size, and into a real Jaeger."""
 
+import shutil
 import time
 
 import pytest
 
-from support.exported import invoke, received_spans, record_many, recorded_spans, running
+from rollscope.demo.job import Job
+from rollscope.demo.runner import free_port
+from support.exported import invoke, received_spans, record_many, recorded_spans, running, sidecars_of
 from support.jaeger import jaeger, needs_jaeger, spans_in
 from support.receivers import PROTOCOLS, Answer, Receiver
-from support.runs import eventually, rollscope
+from support.runs import eventually, tuples
+from support.training import train
+from support.wandb_files import offline_environment, offline_runs
 
 
 def assert_jaeger_gets_all_of(run):
@@ -31,17 +36,35 @@ def test_jaeger_shows_failed_lost_and_hung_calls(run, rollouts, recorder):
 
 
 @pytest.mark.long
-@needs_jaeger
-def test_the_demos_run_arrives_whole(tmp_path):
-    demo = rollscope("demo", "--dir", tmp_path, "--steps", "2", "--no-ui")
-    assert demo.returncode == 0, demo.stdout + demo.stderr
-    expected = recorded_spans(tmp_path)
+def test_the_demos_job_is_exported_while_it_trains_and_afterwards(tmp_path, demo_model, monkeypatch):
+    for name, value in offline_environment(tmp_path / "w").items():
+        monkeypatch.setenv(name, value)
+    job = Job(tmp_path / "runs", "exported", demo_model, 2, free_port())
+    job.write_inputs()
+    with Receiver() as live:
+        options = [f"+rollscope.otlp={live.url}", "+rollscope.wandb=offline", "+rollscope.max_size=1GB"]
+        train(job, [*options, "trainer.logger=[console,wandb]"])
+        eventually(lambda: not sidecars_of(job.run))
+    expected = recorded_spans(job.run)
     assert len(expected) > 100
+    assert [span for span in received_spans(live) if "(stuck)" not in span[3]] == expected
+
+    runs = offline_runs(tmp_path / "w")
+    verls, ours = runs["exported"], runs["exported-rollscope"]
+    assert (verls.info.project, verls.info.run_group) == (ours.info.project, ours.info.run_group)
+    assert [row["_step"] for row in verls.history if "critic/score/mean" in row] == [1, 2]
+    rewards = [
+        (row["rollscope/step"], row["rollscope/reward_mean"]) for row in ours.history if "rollscope/rollouts" in row
+    ]
+    recorded = tuples(job.run, "SELECT step, avg(reward) FROM trajectories WHERE NOT validate GROUP BY 1 ORDER BY 1")
+    assert rewards == [pytest.approx(pair) for pair in recorded]
+
     for protocol in PROTOCOLS:
         with Receiver(protocol) as receiver:
-            invoke("export", "otlp", tmp_path, *receiver.arguments)
+            invoke("export", "otlp", job.run, *receiver.arguments, "--again")
         assert received_spans(receiver) == expected
-    assert_jaeger_gets_all_of(tmp_path)
+    if shutil.which("jaeger-all-in-one"):
+        assert_jaeger_gets_all_of(job.run)
 
 
 @pytest.mark.long

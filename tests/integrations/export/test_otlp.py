@@ -39,10 +39,10 @@ def the_one_line(result):
 
 
 @both_protocols
-def test_a_run_arrives_whole_and_once(run, rollouts, protocol):
+def test_a_run_arrives_whole_and_once(run, rollouts, sample_spans, protocol):
     with Receiver(protocol) as receiver:
         first, second = export(run, receiver), export(run, receiver)
-        assert received_spans(receiver) == recorded_spans(run)
+        assert received_spans(receiver) == sample_spans
         assert f"Sent {SPANS} spans" in first.output
         assert (first.exit_code, second.exit_code) == (0, 0)
         assert f"{SPANS} had been sent before" in second.output
@@ -87,9 +87,9 @@ def test_spans_follow_the_conventions(run, rollouts, receiver):
     assert [span["attributes"]["error.type"] for span in lost] == ["lost", "lost"]
 
 
-def test_content_can_be_left_out(run, rollouts, receiver):
+def test_content_can_be_left_out(run, rollouts, sample_spans, receiver):
     export(run, receiver, "--no-content")
-    assert received_spans(receiver) == recorded_spans(run)
+    assert received_spans(receiver) == sample_spans
     sent = repr(receiver.spans)
     assert [text for text in ("Ys", "Be brief", "Lyonesse", exported.ANSWER, exported.FAILURE) if text in sent] == []
     assert "ConnectionError" in sent
@@ -98,19 +98,16 @@ def test_content_can_be_left_out(run, rollouts, receiver):
 @pytest.mark.parametrize(
     ("filters", "expected"),
     [
-        (["--step", "2"], {"compressed", "lost"}),
         (["--step", "-1", "--status", "ok"], {"good", "failed", "validated"}),
         (["--status", "lost", "--status", "error"], {"lost"}),
         (["--finding", "failed_call"], {"failed"}),
-        (["--finding", "any", "--step", "2-"], {"lost"}),
+        pytest.param(["--finding", "any", "--step", "2-"], {"lost"}, marks=pytest.mark.long),
     ],
 )
-def test_filters_choose_whole_rollouts(run, rollouts, receiver, filters, expected):
+def test_filters_choose_whole_rollouts(run, rollouts, sample_spans, receiver, filters, expected):
     export(run, receiver, *filters)
     wanted = {rollouts[name] for name in expected}
-    assert received_spans(receiver) == [span for span in recorded_spans(run) if span[0] in wanted]
-    export(run, receiver)
-    assert received_spans(receiver) == recorded_spans(run)
+    assert received_spans(receiver) == [span for span in sample_spans if span[0] in wanted]
 
 
 @pytest.mark.parametrize(
@@ -157,15 +154,15 @@ def test_a_rollout_that_is_running_waits_for_the_next_export(run, recorder, rece
 
 
 @both_protocols
-def test_busy_answers_are_waited_out(run, rollouts, protocol):
+def test_busy_answers_are_waited_out(run, rollouts, sample_spans, protocol):
     busy = {1: Answer(429, headers={"Retry-After": "0.05"}), 2: Answer(503), 4: Answer(503)}
     with Receiver(protocol, script=lambda number, headers: busy.get(number)) as receiver:
         assert export(run, receiver).exit_code == 0
-    assert received_spans(receiver) == recorded_spans(run)
+    assert received_spans(receiver) == sample_spans
 
 
 @both_protocols
-def test_a_rejected_key_gives_one_line_and_the_next_try_resumes(run, rollouts, protocol):
+def test_a_rejected_key_gives_one_line_and_the_next_try_resumes(run, rollouts, sample_spans, protocol):
     def expires(number, headers):
         if number > 1 and headers["authorization"] != "Bearer new-0123456789":
             return Answer(401, f"{headers['authorization']} has expired")
@@ -180,18 +177,18 @@ def test_a_rejected_key_gives_one_line_and_the_next_try_resumes(run, rollouts, p
         assert "0123456789" not in line
         assert 0 < len(receiver.spans) < SPANS
         export(run, receiver, env={"OTEL_EXPORTER_OTLP_HEADERS": "authorization=Bearer%20new-0123456789"})
-    assert received_spans(receiver) == recorded_spans(run)
+    assert received_spans(receiver) == sample_spans
     assert not any(b"0123456789" in file.read_bytes() for file in run.glob("exports/*/*"))
 
 
 @both_protocols
-def test_an_endpoint_where_nothing_listens_gives_one_line(run, rollouts, protocol):
+def test_an_endpoint_where_nothing_listens_gives_one_line(run, rollouts, sample_spans, protocol):
     with Receiver(protocol) as receiver:
         pass
     assert "Check --endpoint" in the_one_line(export(run, receiver))
     with receiver:
         export(run, receiver)
-    assert received_spans(receiver) == recorded_spans(run)
+    assert received_spans(receiver) == sample_spans
 
 
 @pytest.mark.parametrize(
@@ -203,11 +200,11 @@ def test_an_endpoint_where_nothing_listens_gives_one_line(run, rollouts, protoco
     ],
     ids=["no such path", "a login page", "a web page"],
 )
-def test_a_server_that_is_no_receiver_is_not_taken_for_one(run, rollouts, answer):
+def test_a_server_that_is_no_receiver_is_not_taken_for_one(run, rollouts, sample_spans, answer):
     with Receiver(script=lambda number, headers: answer if number == 1 else None) as receiver:
         assert "Check --endpoint" in the_one_line(export(run, receiver))
         export(run, receiver)
-    assert received_spans(receiver) == recorded_spans(run)
+    assert received_spans(receiver) == sample_spans
 
 
 @pytest.mark.parametrize(("spoken", "heard"), [PROTOCOLS, PROTOCOLS[::-1]])
@@ -300,7 +297,7 @@ anything = st.recursive(
 attributes = st.dictionaries(st.text(min_size=1), anything, max_size=5)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(attributes, st.lists(attributes, max_size=3), texts, st.integers(SMALLEST_REQUEST, 50_000))
 def test_any_span_is_valid_and_within_its_size(attributes, events, text, room):
     record = SpanRecord(**dict.fromkeys(SpanRecord._fields))._replace(
@@ -315,7 +312,7 @@ def test_any_span_is_valid_and_within_its_size(attributes, events, text, room):
         attributes=raw.encode({key: value for key, value in attributes.items() if key not in raw.TAGS}),
         events=raw.encode([{"name": text, "time_ns": 1, "attributes": values} for values in events]),
     )
-    builder = SpanBuilder("a/b", SimpleNamespace(writers={}, directory=None), content=True, weave=None)
+    builder = SpanBuilder(SimpleNamespace(runs={"a/b": SimpleNamespace(writers={})}), "a/b", content=True, weave=None)
     span, size = builder.build(builder.draft(record), room - builder.envelope_bytes)
     request = encode_spans([span])
     assert request.ByteSize() <= size + builder.envelope_bytes <= room

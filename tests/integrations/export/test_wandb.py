@@ -64,6 +64,7 @@ def test_metrics_tables_and_alerts_are_logged_once(run, rollouts, recorder, fold
     assert (lost.title, lost.text[:23]) == ("Calls never ended in step 2", "1 x execute_tool search")
 
 
+@pytest.mark.long
 def test_content_can_be_left_out_and_odd_rewards_do_no_harm(run, recorder, folder):
     for reward in (float("nan"), None, 1):
         record_search(recorder, step=1, reward=reward, fails=True)

@@ -6,7 +6,7 @@ import pytest
 
 from rollscope.integrations.export.settings import weave_destination
 from support import exported
-from support.exported import invoke, received_spans, recorded_spans
+from support.exported import invoke, received_spans
 from support.receivers import Answer, Receiver
 
 KEY = "0123456789abcdef" * 2 + "01234567"
@@ -22,10 +22,10 @@ def weave():
         yield receiver
 
 
-def test_the_request_has_what_the_agent_view_reads(run, rollouts, weave):
+def test_the_request_has_what_the_agent_view_reads(run, rollouts, sample_spans, weave):
     other_receivers = {"OTEL_EXPORTER_OTLP_HEADERS": "x-collector-key=not-for-weave"}
     assert invoke("export", "weave", run, "--endpoint", weave.url, env=ACCOUNT | other_receivers).exit_code == 0
-    assert received_spans(weave) == recorded_spans(run)
+    assert received_spans(weave) == sample_spans
     assert "x-collector-key" not in weave.headers
     assert {(s["resource"]["wandb.entity"], s["resource"]["wandb.project"]) for s in weave.spans} == {
         ("team", "project")
@@ -45,7 +45,7 @@ def test_the_request_has_what_the_agent_view_reads(run, rollouts, weave):
     assert not any(KEY.encode() in file.read_bytes() for file in run.rglob("*") if file.is_file())
 
     invoke("export", "weave", run, "--endpoint", weave.url, "--project", "other", env=ACCOUNT)
-    assert sum(span["resource"]["wandb.project"] == "other" for span in weave.spans) == len(recorded_spans(run))
+    assert sum(span["resource"]["wandb.project"] == "other" for span in weave.spans) == len(sample_spans)
 
 
 @pytest.mark.parametrize(

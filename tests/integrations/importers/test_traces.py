@@ -56,11 +56,16 @@ def save(file, *batches, **options):
     return file
 
 
-@pytest.mark.parametrize("options", [{}, {"preserving_proto_field_name": True, "use_integers_for_enums": True}])
-def test_a_trace_becomes_a_rollout_and_keeps_every_span(tmp_path, agent_spans, options):
+def test_a_trace_becomes_a_rollout_and_keeps_every_span(tmp_path, agent_spans):
     (folder := tmp_path / "collector").mkdir()
-    save(folder / "1.json", agent_spans[:2], agent_spans[1:4], **options)
-    save(folder / "2.json", agent_spans[4:], **options)
+    save(
+        folder / "1.json",
+        agent_spans[:2],
+        agent_spans[1:4],
+        preserving_proto_field_name=True,
+        use_integers_for_enums=True,
+    )
+    save(folder / "2.json", agent_spans[4:])
     runs = tmp_path / "runs"
     assert "Imported 1 rollouts (6 spans)" in invoke("import", folder, "--into", runs).output
     assert "Imported 0 rollouts (0 spans)" in invoke("import", folder, "--into", runs).output

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from rollscope.integrations.errors import ConfigError
 from rollscope.integrations.verl.options import Options
 from rollscope.integrations.verl.sidecars import check_sidecars
-from support.exported import received_spans, recorded_spans
+from support.exported import received_spans, recorded_spans, sidecars_of
 from support.receivers import Receiver
 from support.runs import eventually, has_ended, python
 from support.wandb_files import offline_environment, offline_runs
@@ -48,11 +48,6 @@ def options(**given):
     return Options.from_config(OmegaConf.create({"rollscope": given}))
 
 
-def sidecars_of(run):
-    commands = ((process, process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"]))
-    return [process for process, command in commands if "rollscope.cli" in command and str(run) in command]
-
-
 def run_until_killed(run, given, environment, is_ready):
     """Returns the sidecars' command lines, once all have exited by themselves."""
     environment = os.environ | environment | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -81,7 +76,7 @@ def test_sidecars_follow_a_job_catch_up_after_its_death_and_exit(run):
     assert "Brittany" not in repr(receiver.spans)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_wandb_sidecar_leaves_verls_run_alone(run, tmp_path):
     environment = offline_environment(tmp_path / "w") | {"WANDB_RUN_ID": "verls-own"}
     # The SDK holds its records back, so the exporter's notes are what shows that it has raised the alert.
