@@ -1,6 +1,7 @@
 """rollscope prune"""
 
 import difflib
+import functools
 import math
 import os
 import signal
@@ -8,6 +9,7 @@ import stat
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,6 +25,8 @@ from rollscope.tracer.text import one_line
 
 DEFAULT_KEEP_STEPS = 10
 POLL_SECONDS = 5.0
+# In a run so large that a look takes long, looks that find nothing to do take at most this share of the time.
+IDLE_SHARE = 0.1
 # A follower prunes to this share of the budget, so that it works in a few large batches.
 FOLLOW_SHARE = 0.9
 MEMORY_LIMIT = "1GB"
@@ -126,29 +130,28 @@ class _Job:
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # It is safe to stop at any moment.
         if not _exit_with_input_pipe():
             size_of(self._directory)  # Whoever typed a wrong name is told at once.
-        said: set[str] = set()
+        warn_once = functools.cache(_log)
         while True:
+            started, has_pruned = time.monotonic(), False
             try:
-                problem = self._keep_up()
+                has_pruned = self._keep_up(warn_once)
             except (RunError, QueryError, OSError) as error:  # A shared filesystem comes back, and so does room on it.
-                self._pruner, problem = None, f"{one_line(str(error))} Trying again."
-            if problem is not None and problem not in said:
-                said.add(problem)
-                _log(problem)
-            time.sleep(POLL_SECONDS)
+                self._pruner = None
+                warn_once(f"{one_line(str(error))} Trying again.")
+            time.sleep(POLL_SECONDS if has_pruned else max(POLL_SECONDS, (time.monotonic() - started) / IDLE_SHARE))
 
-    def _keep_up(self) -> str | None:
+    def _keep_up(self, warn: Callable[[str], None]) -> bool:
+        """Returns whether it pruned anything."""
         size = size_of(self._directory)
         if not self._is_over(size):
-            return None
-        if plans := [plan for plan in self._plan(size, FOLLOW_SHARE) if not plan.is_empty]:
-            for plan in plans:
-                _log(f"pruning {one_line(plan.run)}, which takes {_bytes(size)}: {_describe(plan)[0]}")
-            self._apply(plans, shows_progress=False)
-            size = size_of(self._directory)
-        if self._max_size is None or plans or size <= self._max_size:
-            return None
-        return f"{one_line(str(self._directory))} is over its {_bytes(self._max_size)}. {self._why_no_more()}"
+            return False
+        plans = [plan for plan in self._plan(size, FOLLOW_SHARE) if not plan.is_empty]
+        for plan in plans:
+            _log(f"pruning {one_line(plan.run)}: {_describe(plan)[0]}")
+        self._apply(plans, shows_progress=False)
+        if not plans and self._max_size is not None:
+            warn(f"{one_line(str(self._directory))} is over its {_bytes(self._max_size)}. {self._why_no_more()}")
+        return bool(plans)
 
     def _is_over(self, size: int) -> bool:
         return self._max_size is None or size > self._max_size

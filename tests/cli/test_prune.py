@@ -266,14 +266,15 @@ def test_following_holds_a_live_run_to_its_budget_until_the_input_closes(run):
     running = recorder.trajectory("agent", step=1)
     running.turn([1, 2, 3]).end()
     eventually(lambda: len(list(run.glob("journal/*"))) == 1)
-    with follow(run, budget := size_of(run) - 1, stdin=subprocess.PIPE) as follower:
-        assert "rollscope: pruning project/experiment" in follower.stderr.readline()
+    with follow(run, budget := size_of(run) * 9 // 10, stdin=subprocess.PIPE) as follower:
+        eventually(lambda: (run / "prune.log").exists())
         for step in range(31, 41):
             record(recorder, step, 0)
         eventually(lambda: size_of(run) <= budget)
         assert follower.poll() is None
         follower.stdin.close()
         assert follower.wait(30) == 0
+        assert "rollscope: pruning project/experiment" in follower.stderr.read()
     running.end()
     steps = pruned_steps(run)
     assert steps == list(range(1, len(steps) + 1))
