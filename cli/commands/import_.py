@@ -21,29 +21,25 @@ from rollscope.tracer.text import one_line
 )
 def import_(paths: tuple[Path, ...], into: Path, name: str | None, kind: str | None) -> None:
     """Read verl's rollout dumps, or OTLP JSON, into a run. Importing again adds only what is new."""
-    from rollscope.integrations.importers.batch import Import, find_files, run_path
+    from rollscope.integrations.importers.batch import Import, assign_runs
     from rollscope.integrations.importers.target import Target
 
-    progress, sources = Progress(), [path.expanduser() for path in paths]
+    progress, validate = Progress(), None if kind is None else kind == "validation"
+    has_rollouts = has_problems = False
     try:
-        files = find_files(sources)
-        target = Target(run_path(sources, into.expanduser(), name).resolve())
-        validate = None if kind is None else kind == "validation"
-        reading = Import(target, validate=validate, warn=progress.warn, progress=progress.show)
-        reading.read(files)
+        for run, files in assign_runs([path.expanduser() for path in paths], into.expanduser(), name).items():
+            target = Target(run)
+            reading = Import(target, validate=validate, warn=progress.warn, progress=progress.show)
+            reading.read(files)
+            progress.clear()
+            has_problems |= bool(reading.problems)
+            if target.new_spans or target.known_rollouts:
+                has_rollouts = True
+                click.echo(one_line(reading.summary()))
     except RunError as error:
-        raise BadInput(error) from None
-    finally:
         progress.clear()
-    if not (target.new_spans or target.known_rollouts):
+        raise BadInput(error) from None
+    if not has_rollouts:
         raise BadInput(f"No rollout was found in {', '.join(map(str, paths))}, so nothing was written.")
-
-    notes = {
-        "were there already": target.known_rollouts,
-        "rows of verl's padding are left out": reading.padding_rows,
-        "lines or spans could not be read": reading.problems,
-    }
-    summary = f"Imported {target.new_rollouts:,} rollouts ({target.new_spans:,} spans) into {target.path}."
-    click.echo(one_line(" ".join([summary, *(f"{count:,} {note}." for note, count in notes.items() if count)])))
-    if reading.problems:
+    if has_problems:
         raise SystemExit(1)

@@ -14,7 +14,7 @@ from rollscope.queries.stuck import confirm_silence
 
 MEMORY_LIMIT = "2GB"  # for DuckDB, which would otherwise help itself to most of a training node
 POLL_SECONDS, LONGEST_POLL = 1.0, 30.0
-IDLE_SHARE = 0.1  # of the time, for looking at a large run that has nothing new
+IDLE_REST = 10  # After a look that found nothing, it rests this many times as long as the look took.
 # The trainer can exit before its workers, whose open calls become `lost` only when they have gone too.
 WORKERS_PATIENCE = 30.0
 _GONE = ("exited", "lost")
@@ -72,8 +72,8 @@ def follow(directory: Path, export: Export, plan: Plan, job: str | None) -> None
             if (problem := str(error).splitlines()[0]) != last_problem:
                 plan.warn(f"{problem} Trying again.")
             store, last_problem = None, problem
-        idle_seconds = 0 if was_busy else time.monotonic() - started
-        time.sleep(min(max(idle_seconds / IDLE_SHARE, POLL_SECONDS), LONGEST_POLL))
+        rest = (time.monotonic() - started) * (1 if was_busy else IDLE_REST)
+        time.sleep(min(max(rest, POLL_SECONDS), LONGEST_POLL))
 
 
 def _has_ended(store: Store, job: str | None) -> bool:

@@ -207,7 +207,8 @@ def _weave_compaction(record: SpanRecord) -> Attributes:
 
 
 def _parse(text: str | None, kind: type) -> Any:
-    return msgspec.json.decode(text) if text else kind()
+    value = msgspec.json.decode(text) if text else None
+    return value if isinstance(value, kind) else kind()  # `prune` replaces a long array with a tag.
 
 
 def _plain(attributes: Attributes, limit: int | None) -> Attributes:

@@ -30,6 +30,7 @@ from rollscope.tracer.text import one_line
 
 QUOTED_CHARACTERS = 200
 _VARIABLES = "OTEL_EXPORTER_OTLP_"
+_UNTRUSTED = f"failed the TLS handshake. Check its scheme, or name its CA in {_VARIABLES}CERTIFICATE."
 _SLOW = f"did not answer in time ({_VARIABLES}TIMEOUT sets the seconds)"
 
 
@@ -111,6 +112,7 @@ class Transport:
             return OTLPSpanExporter(self._destination.endpoint, headers=headers, session=session)
 
     def _connect_grpc(self) -> Any:
+        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
         import grpc
         from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
 
@@ -140,7 +142,7 @@ class Transport:
 
     def _http_failure(self, error: requests.RequestException) -> Exception:
         if isinstance(error, requests.exceptions.SSLError) and "EOF" not in str(error):
-            return Refused(f"failed the TLS handshake. Check its scheme, or name its CA in {_VARIABLES}CERTIFICATE.")
+            return Refused(_UNTRUSTED)
         if isinstance(error, requests.exceptions.InvalidHeader):
             return Refused(f"cannot be sent these headers. {self._destination.key_hint}")
         if isinstance(error, requests.ReadTimeout):
@@ -170,6 +172,8 @@ class Transport:
             return TooLarge(f"{problem}. {self._destination.hint}")
         if code in ("INVALID_ARGUMENT", "NOT_FOUND", "UNIMPLEMENTED", "FAILED_PRECONDITION"):
             return Refused(f"{problem}. {self._destination.hint}")
+        if code == "UNAVAILABLE" and "SSL_ERROR_SSL" in details:
+            return Refused(_UNTRUSTED)
         if code == "UNAVAILABLE" and any(sign in details for sign in ("failed to connect", "resolv", "DNS")):
             return Unavailable("cannot be reached by gRPC", was_reached=False)
         return Unavailable(_SLOW if code == "DEADLINE_EXCEEDED" else problem, was_reached=True, retry_after=delay)

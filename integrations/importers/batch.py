@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -26,7 +27,7 @@ _GENERIC = re.compile(rf"{_GENERIC_WORD}([-_]{_GENERIC_WORD})*", re.IGNORECASE)
 _FORMATS = "verl's rollout dumps (<step>.jsonl) or OTLP JSON"
 
 
-def find_files(paths: Sequence[Path]) -> list[Path]:
+def _find_files(paths: Sequence[Path]) -> list[Path]:
     """A file that is named is taken whatever its name."""
     files: list[Path] = []
     for path in paths:
@@ -50,18 +51,27 @@ def _files_in(root: Path) -> list[Path]:
     return sorted(filter(Path.is_file, files), key=lambda file: (file.parent, len(file.name), file.name))
 
 
-def run_path(paths: Sequence[Path], into: Path, name: str | None) -> Path:
-    """`into` itself if it is a run, or else a run inside it that is named after the source."""
-    if RunDirectory(into).manifest.exists():
-        if name:
-            raise RunError(f"{into} is a run already, so it cannot be given a name. Leave out --name.")
-        return into
-    if not name:
-        source = Path(os.path.commonpath([path.resolve() for path in paths]))
-        names = [source.name.partition(".")[0] if source.is_file() else source.name, *reversed(source.parent.parts[1:])]
-        name = next((n for n in names if n and not n.isdecimal() and not _GENERIC.fullmatch(n)), "rollouts")
+def assign_runs(paths: Sequence[Path], into: Path, name: str | None) -> dict[Path, list[Path]]:
+    """The files for each run. Unless it is named, each experiment's folder gets its own, so that groups do not mix."""
+    is_run = RunDirectory(into).manifest.exists()
+    if is_run and name:
+        raise RunError(f"{into} is a run already, so it cannot be given a name. Leave out --name.")
+    runs = defaultdict(list)
+    for file in _find_files(paths):
+        run = into if is_run else into / _folders(name or _experiment_of(file, is_alone=[file] == list(paths)))
+        runs[run.resolve()].append(file)
+    return runs
+
+
+def _experiment_of(file: Path, *, is_alone: bool) -> str:
+    stem, folders = file.name.partition(".")[0], file.absolute().parent.resolve().parts[:0:-1]
+    names = [stem, *folders] if is_alone and stem and not stem.isdecimal() else folders
+    return next((name for name in names if not _GENERIC.fullmatch(name)), "rollouts")
+
+
+def _folders(name: str) -> Path:
     *project, experiment = (re.sub(r"^\.|[\\\0]", "_", part) or "_" for part in name.strip("/").split("/"))
-    return into / ("_".join(project) or PROJECT) / experiment
+    return Path("_".join(project) or PROJECT, experiment)
 
 
 class Import:
@@ -83,6 +93,16 @@ class Import:
             self._traces.flush(rootless=number == len(files))
         self._target.seal()
 
+    def summary(self) -> str:
+        target = self._target
+        notes = {
+            "were there already": target.known_rollouts,
+            "rows of verl's padding are left out": self.padding_rows,
+            "lines or spans could not be read": self.problems,
+        }
+        imported = f"Imported {target.new_rollouts:,} rollouts ({target.new_spans:,} spans) into {target.path}."
+        return " ".join([imported, *(f"{count:,} {note}." for note, count in notes.items() if count)])
+
     def _read_file(self, file: Path, place: str) -> None:
         name = f"{file.absolute().parent.name}/{file.name}"
         dump = DumpReader(file, name, self._target, self._validate)
@@ -102,7 +122,7 @@ class Import:
                 break
         dump.finish()
         self.padding_rows += dump.padding_rows
-        self.problems += damaged
+        self.problems += damaged if is_ours or not is_foreign else 0  # A config beside the dumps is no damage.
         if not is_ours and (is_foreign or damaged > 1):
             self._warn(f"{file}, line {damage[0].line}: {damage[0].problem}. The file is left out. Give {_FORMATS}.")
             return

@@ -17,7 +17,7 @@ from rollscope.tracer import Recorder, raw
 from support import exported
 from support.exported import invoke, received_spans, record_search, recorded_spans, running
 from support.receivers import PROTOCOLS, Answer, Receiver, checked_spans
-from support.runs import eventually
+from support.runs import eventually, tuples
 
 SPANS = 23
 both_protocols = pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -277,6 +277,18 @@ def test_where_spans_go(monkeypatch, given_, variables, endpoint, protocol):
 def test_an_endpoint_that_is_no_url_is_refused(endpoint):
     with pytest.raises(ConfigError, match="such as http://localhost:4318"):
         otlp_destination(endpoint)
+
+
+def test_a_pruned_run_still_arrives_whole(run, receiver):
+    with Recorder(run) as recorder, recorder.trajectory("agent", step=1) as trajectory:
+        with trajectory.tool_call("search") as call:
+            for number in range(20):
+                call.span.add_event("log", {"data": "x" * 20 * number})
+        trajectory.end_reason = "answered"
+    assert invoke("prune", run, "--keep-steps", "0", "--yes").exit_code == 0
+    assert tuples(run, "SELECT pruned FROM trajectories") == [(True,)]
+    assert export(run, receiver).exit_code == 0
+    assert received_spans(receiver) == recorded_spans(run)
 
 
 def test_a_credential_in_the_tokens_is_masked(run, receiver, monkeypatch):

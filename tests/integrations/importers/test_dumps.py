@@ -153,6 +153,18 @@ def test_validation_is_told_from_training(load, folder, extras, options, validat
     assert tuples(load.runs, "SELECT validate FROM trajectories") == [(validate,)]
 
 
+def test_each_experiment_gets_a_run_of_its_own(tmp_path):
+    for name in ("lr1/rollouts/1.jsonl", "lr1/val/2.jsonl", "lr2/rollouts/1.jsonl", "lr2/config.json"):
+        (file := tmp_path / "all" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(lines(row(step=int(file.stem)) if file.stem.isdecimal() else {"lr": 2}))
+    assert invoke("import", tmp_path / "all", "--into", tmp_path / "runs").exit_code == 0
+    assert tuples(tmp_path / "runs", "SELECT run, step FROM trajectories ORDER BY ALL") == [
+        ("imported/lr1", 1),
+        ("imported/lr1", 2),
+        ("imported/lr2", 1),
+    ]
+
+
 CLEAN = lines(row(0), row(1), row(2))
 SAVED_AS = {
     "BOM and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
