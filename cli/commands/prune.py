@@ -29,7 +29,7 @@ POLL_SECONDS = 5.0
 IDLE_SHARE = 0.1
 # A follower prunes to this share of the budget, so that it works in a few large batches.
 FOLLOW_SHARE = 0.9
-MEMORY_LIMIT = "1GB"
+MEMORY_LIMIT = "2GB"
 
 
 def _parse_size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:

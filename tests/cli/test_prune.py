@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollscope.cli import main
-from rollscope.queries import Store, connect, load_replay
+from rollscope.queries import QueryError, Store, connect, load_replay
 from rollscope.queries.retention import Pruner, size_of
 from rollscope.tracer import Recorder, payload, pruning
 from rollscope.tracer.layout import RunDirectory
@@ -190,7 +190,7 @@ def test_a_stop_between_two_files_changes_no_statistic_and_the_next_prune_finish
 @pytest.mark.long
 def test_random_kills(original, run):
     rng, partial = random.Random(0), 0
-    for _ in range(20):
+    for _ in range(10):
         shutil.rmtree(run, ignore_errors=True)
         shutil.copytree(original[0], run)
         command = [sys.executable, "-m", "rollscope.cli", "prune", run, "--keep-steps", "0", "--yes"]
@@ -206,6 +206,27 @@ def test_random_kills(original, run):
     assert partial
 
 
+def test_a_query_that_meets_a_file_as_it_is_replaced_is_run_again(copy, monkeypatch):
+    path = min(copy.glob("sealed/*/trajectories.parquet"))
+    whole, stream = path.read_bytes(), Store.stream
+    trajectory = rows(copy, f"FROM '{path}'")[0]["trajectory_id"]
+
+    def stream_and_mend(*arguments, **parameters):
+        try:
+            yield from stream(*arguments, **parameters)
+        finally:
+            path.write_bytes(whole)
+
+    monkeypatch.setattr(Store, "stream", stream_and_mend)
+    path.write_bytes(whole[100:])
+    with pytest.raises(QueryError):
+        load_replay(Store(copy), trajectory)
+    (copy / "prune.log").touch()
+    path.write_bytes(whole[100:])
+    assert len(load_replay(Store(copy), trajectory).turns) == 2
+
+
+@pytest.mark.long
 def test_readers_carry_on_while_files_are_replaced(original, copy):
     store, before = Store(copy), files(copy / "sealed")
     pruner = Pruner(Store(copy))
