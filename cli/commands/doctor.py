@@ -1,5 +1,6 @@
 """rollscope doctor"""
 
+import gc
 import json
 import logging
 import shlex
@@ -38,6 +39,7 @@ def doctor(
     if find_spec("verl") is None:
         raise BadInput("The doctor needs the verl that the job will use. Run it where that is installed.")
     sys.path.insert(0, "")  # as `python -m verl.trainer.main_ppo` does, for tools and loops in this directory
+    gc.disable()  # Collecting while torch and transformers load would take a third of this command's time.
     try:
         logging.disable(logging.WARNING)  # verl warns that it finds no GPU.
         with redirect_stdout(sys.stderr):
@@ -46,6 +48,9 @@ def doctor(
         report = examine(overrides, Source(config_name, config_path, config_dir))
     except ConfigError as error:
         raise BadInput(error) from None
+    finally:
+        gc.freeze()
+        gc.enable()
     if as_json:
         click.echo(json.dumps(asdict(report), indent=2))
     else:
