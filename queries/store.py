@@ -142,6 +142,8 @@ class Store:
         for _ in range(ATTEMPTS_BESIDE_PRUNE - 1):
             try:
                 return list(self.stream(query, result, **parameters))
+            except (duckdb.OutOfMemoryException, duckdb.InterruptException):
+                raise
             except QueryError:
                 # DuckDB opens a file once for its footer and again for its rows, and `prune` may replace it between.
                 if not any(follower.directory.prune_log.exists() for follower in self.runs.values()):
