@@ -14,7 +14,7 @@ from rollscope.dashboard import place
 BLUE, AMBER, VIOLET, GREEN, RED = "#3b82f6", "#f59e0b", "#a855f7", "#10b981", "#ef4444"
 PALETTE = (BLUE, AMBER, GREEN, VIOLET, RED, "#06b6d4", "#ec4899", "#84cc16", "#94a3b8")
 MARKERS_UP_TO = 60
-LONGEST_LABEL = 48
+LONGEST_LABEL = 60
 HEIGHT = 230
 
 
@@ -62,7 +62,7 @@ def grid(charts: Sequence[Chart], columns: int = 3) -> None:
     for start in range(0, len(shown), columns):
         for column, chart in zip(st.columns(columns, gap="small"), shown[start : start + columns], strict=False):
             with column.container(border=True):
-                st.plotly_chart(_figure(chart), key=f"chart-{shown.index(chart)}", config={"displayModeBar": False})
+                st.plotly_chart(_figure(chart), key=f"chart {chart.title}", config={"displayModeBar": False})
 
 
 def literal(label: str) -> str:

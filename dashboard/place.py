@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -66,6 +67,7 @@ def select(
     options: Sequence[str],
     *,
     default: str | None = None,
+    placeholder: str = "Any",
     resets: Sequence[str] = (),
     **more: Any,
 ) -> str | None:
@@ -73,10 +75,18 @@ def select(
     value = text(name) or default
     if default is not None and value not in options:
         value = default
-    listed = list(options) if value is None or value in options else [value, *options]
-    index = None if default is None else listed.index(default)
-    more = {"placeholder": "Any", "index": index} | more
-    st.selectbox(label, listed, **more, **_bound(name, value, resets))
+    listed = list(options)
+    if value is not None and default is None:
+        listed = ["", *options] if value in options else ["", value, *options]
+    st.selectbox(
+        label,
+        listed,
+        index=None if value is None else listed.index(value),
+        format_func=lambda option: option or placeholder,
+        placeholder=placeholder,
+        **more,
+        **_bound(name, resets),
+    )
     return value
 
 
@@ -88,35 +98,35 @@ def compact_select(
 
 
 def text_box(label: str, name: str, *, widget: Callable[..., Any] = st.text_input, **more: Any) -> str | None:
-    widget(label, **more, **_bound(name, text(name) or ""))
+    widget(label, text(name) or "", **more, **_bound(name))
     return text(name)
 
 
 def number_box(label: str, name: str) -> float | None:
-    try:
-        value = float(text(name) or "nan")
-    except ValueError:
-        value = math.nan
-    chosen = value if math.isfinite(value) else None
-    st.number_input(label, value=None, placeholder="Any", format="%g", step=0.1, **_bound(name, chosen))
-    return chosen
+    typed = text_box(label, name, placeholder="Any")
+    with suppress(ValueError):
+        if typed is None or math.isfinite(float(typed)):
+            return None if typed is None else float(typed)
+    st.caption(":red[Not a number]")
+    return None
 
 
 def toggle(label: str, name: str) -> bool:
-    st.toggle(label, **_bound(name, bool(text(name))))
+    st.toggle(label, bool(text(name)), **_bound(name))
     return bool(text(name))
 
 
-def _bound(name: str, value: object, resets: Sequence[str] = ()) -> dict[str, Any]:
-    """Streamlit's own `bind` drops a value that is not an option yet, and clears parameters that pages share."""
-    key = f"address_{name}"
+def _bound(name: str, resets: Sequence[str] = ()) -> dict[str, Any]:
+    """Streamlit's own `bind` drops a value that is not an option yet, and clears parameters that pages share.
+
+    Each value gets a widget of its own, whose default it is. A value that is set on a widget reaches the browser only
+    once, and if a redraw overtakes it, the browser reports the default as the user's choice.
+    """
+    key = f"address-{name}-{hash(text(name) or '')}"
 
     def write() -> None:
         chosen = st.session_state[key]
         kept = {other: item for other, item in st.query_params.items() if other not in (name, "page", *resets)}
-        is_cleared = chosen is None or chosen is False or chosen == ""
-        st.query_params.from_dict(kept if is_cleared else kept | {name: "yes" if chosen is True else str(chosen)})
+        st.query_params.from_dict(kept | {name: "yes" if chosen is True else chosen} if chosen else kept)
 
-    if key not in st.session_state or st.session_state[key] != value:  # Setting it wipes what is being typed.
-        st.session_state[key] = value
     return {"key": key, "on_change": write}

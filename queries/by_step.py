@@ -62,7 +62,7 @@ def gather(
     steps: Iterable[Step] | None = None,
     patience: float | None = None,
     enough: Enough[T] | None = None,
-    largest_batch: int = 32,
+    rollouts_at_once: int = 50_000,
 ) -> Answers[T]:
     """`compute(steps)` yields rows, each with its step. It is asked only for steps that are new or have changed.
 
@@ -73,13 +73,14 @@ def gather(
     wanted = {
         step: versions[step] for step in newest_first(versions.keys() & set(versions if steps is None else steps))
     }
+    batch = max(rollouts_at_once * len(versions) // max(len(store.runs[run].index.step_of), 1), 1)
     with _lock:
         memos = _memos.setdefault(store, OrderedDict())
         memo: _Memo[T] = memos.setdefault((run, question), _Memo())
         memos.move_to_end((run, question))
         if len(memos) > KEPT_QUESTIONS:
             memos.popitem(last=False)
-    return memo.answer(_Request(wanted, compute, enough, largest_batch), patience)
+    return memo.answer(_Request(wanted, compute, enough, batch), patience)
 
 
 def known_rows(store: Store, run: str, question: Hashable) -> list[Any]:
@@ -113,7 +114,7 @@ class _Request(Generic[T]):
     versions: dict[Step, int]
     compute: Compute[T]
     enough: Enough[T] | None
-    largest_batch: int
+    batch: int  # steps
 
 
 class _Memo(Generic[T]):
@@ -127,7 +128,7 @@ class _Memo(Generic[T]):
     def answer(self, request: _Request[T], patience: float | None) -> Answers[T]:
         if patience is None:
             with self._lock:
-                while batch := self._due(request)[: request.largest_batch]:
+                while batch := self._due(request)[: request.batch]:
                     self._compute(request, batch)
         else:
             self._work_in_background(request, patience)
@@ -166,7 +167,7 @@ class _Memo(Generic[T]):
             raise error
 
     def _work(self, request: _Request[T]) -> None:
-        size = 1  # The first answer comes quickly, and the later ones efficiently.
+        size = max(request.batch // 4, 1)  # The first answer comes quickly, and the later ones efficiently.
         try:
             while (batch := self._due(request)[:size]) and time.monotonic() - self._asked_at < ABANDONED_AFTER:
                 is_repeat, started = batch[0] in self.known, time.monotonic()
@@ -175,7 +176,7 @@ class _Memo(Generic[T]):
                 self._compute(request, batch)
                 if is_repeat:
                     self._rests_until = time.monotonic() + REST * (time.monotonic() - started)
-                size = min(size * 4, request.largest_batch)
+                size = request.batch
         except Exception as error:  # It is raised to whoever asks next.
             self._error = error
         finally:

@@ -13,6 +13,7 @@ from rollscope.queries.findings import SEVERITIES, Finding, FindingGroup
 from rollscope.queries.replay import Replay
 from rollscope.queries.store import Store, read_sql
 
+AUDITED_AT_ONCE = 2500  # rollouts
 CHECKS = sorted(
     file.name.removesuffix(".sql") for file in (resources.files("rollscope.queries") / "sql/findings").iterdir()
 )
@@ -65,7 +66,7 @@ def findings_by_step(
             by_step = {} if step is None else {step: len(found)}
             yield step, FindingGroup(kind, severity, signature, len(found), rollouts, by_step, min(found, key=_order))
 
-    return gather(store, run, "findings", compute, steps=steps, patience=patience, largest_batch=8)
+    return gather(store, run, "findings", compute, steps=steps, patience=patience, rollouts_at_once=AUDITED_AT_ONCE)
 
 
 def finding_kinds(store: Store, run: str) -> list[str]:
@@ -113,7 +114,7 @@ def findings_of_kind(store: Store, run: str, kind: str, steps: Iterable[Step]) -
         found = (finding for finding in stream_findings(store, run, batch, checks) if finding.kind == kind)
         return [(finding.step, finding) for finding in sorted(found, key=_order)]
 
-    return gather(store, run, ("findings", kind), compute, steps=steps)
+    return gather(store, run, ("findings", kind), compute, steps=steps, rollouts_at_once=AUDITED_AT_ONCE)
 
 
 def findings_of_rollout(store: Store, replay: Replay, *, patience: float | None = None) -> Answers[Finding]:

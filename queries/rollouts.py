@@ -10,6 +10,7 @@ from rollscope.queries.finding_counts import findings_of_kind
 from rollscope.queries.search import Hit, search
 from rollscope.queries.store import Store
 
+SEARCHED_AT_ONCE = 1500  # rollouts
 ORDERS = ("newest", "lowest reward", "highest reward", "slowest")
 STATUSES = ("ok", "running", "error", "cancelled", "lost")
 CALL_STATUSES = ("ok", "running", "error", "timeout", "cancelled", "lost", "malformed", "unknown_tool", "dropped")
@@ -137,7 +138,7 @@ def _match(
             steps=steps,
             patience=patience,
             enough=enough,
-            largest_batch=4 if where.text else 16,
+            rollouts_at_once=SEARCHED_AT_ONCE,
         )
     return gather(store, run, where, compute, steps=steps)
 

@@ -181,14 +181,15 @@ def test_a_live_run_from_empty_to_stuck_to_deleted(page, live, recorder, run):
     expect(page.get_by_text("26 rollouts.")).to_be_visible()
     row.get_by_text("running").click()
     expect(page.locator(".preview")).to_contain_text("First reply.")
-    row.get_by_role("link").first.evaluate("link => getSelection().selectAllChildren(link)")
+    row.get_by_role("link").first.evaluate("link => { getSelection().selectAllChildren(link); link.scrollIntoView() }")
+    place = row.bounding_box()["y"]
     for _ in range(5):
         Episode(recorder, step=1).say("Hello.").end()
     episode.say("Second reply.").end()
     expect(page.get_by_text("31 rollouts.")).to_be_attached()
     expect(page.locator(".preview")).to_contain_text("Second reply.")
     expect(row).to_have_attribute("aria-selected", "true")
-    expect(row).to_be_in_viewport()
+    assert row.bounding_box()["y"] == pytest.approx(place, abs=3)
     assert page.evaluate("String(getSelection())") == episode.id[:8]
 
     go(page, "")

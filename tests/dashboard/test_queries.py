@@ -63,7 +63,8 @@ def test_pages_hold_each_rollout_once_and_in_order(sample):
     assert set(newest) == set(lowest)
 
 
-def test_a_search_stops_when_its_page_is_full(sample):
+def test_a_search_stops_when_its_page_is_full(sample, monkeypatch):
+    monkeypatch.setattr("rollscope.queries.rollouts.SEARCHED_AT_ONCE", 8)
     found = find_rollouts(sample.store, sample.run, RolloutFilter(text="is lima"), page_size=2)
     assert [rollout.step for rollout in found.rollouts] == [20, 19]
     assert found.is_final
@@ -100,7 +101,7 @@ def test_a_slow_answer_comes_in_parts_and_its_error_reaches_the_caller(sample):
         return [(step, step) for step in steps]
 
     def ask():
-        return gather(sample.store, sample.run, "slow", compute, patience=0)
+        return gather(sample.store, sample.run, "slow", compute, patience=0, rollouts_at_once=8)
 
     assert eventually(lambda: ask().rows) == [20]
     assert not ask().is_final

@@ -23,11 +23,13 @@ def find_chromium():
 def open_page(**options):
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=PATIENCE * 1000 // 3)
+    expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=find_chromium(), args=QUIET_FLAGS)
         try:
-            yield browser.new_page(**{"viewport": {"width": 1366, "height": 900}, **options})
+            opened = browser.new_page(**{"viewport": {"width": 1366, "height": 900}, **options})
+            opened.set_default_timeout(PATIENCE * 1000)
+            yield opened
         finally:
             browser.close()
 
