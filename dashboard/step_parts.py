@@ -40,7 +40,7 @@ def group_table(run: str, groups: Sequence[Group], shown: slice) -> Element:
         return parts.row(
             el("a.mono", words.short_id(group.group_id), href=address),
             words.MISSING if group.sample_index is None else str(group.sample_index),
-            el(".clipped.muted", group.prompt, title=group.prompt),
+            el(".clipped.muted", group.prompt or words.MISSING, title=group.prompt),
             parts.reward_dots(group.members, lowest, highest),
             words.number(group.mean),
             parts.badge("no signal") if group.spread == 0 and not group.validate else words.number(group.spread),

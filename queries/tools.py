@@ -33,7 +33,7 @@ class ErrorGroup:
     step: int | None  # the latest in which it occurs
     tool: str | None
     status: str
-    signature: str  # the message's first line, without its numbers and ids
+    signature: str  # what their messages have in common
     count: int
     examples: list[dict[str, Any]]  # each with its trajectory_id, turn, error and arguments
 

@@ -135,8 +135,9 @@ def _findings(store: Store, run: str) -> Content:
     found = findings_by_step(store, run, patience=PATIENCE)
     live.redraw_while(not found.is_final)
     groups, reading = combine(found.rows), parts.progress_note(len(found.by_step), found.total_steps)
+    worst = combine({group.kind: group for group in reversed(groups)}.values())  # one of each kind
     everything = bool(groups) and parts.link(f"See all {len(groups):,}", place.address("findings", run=run))
-    body = finding_parts.summary(run, groups[:SHOWN_FINDINGS]) if groups else not reading and el("p.muted", "None.")
+    body = finding_parts.summary(run, worst[:SHOWN_FINDINGS]) if groups else not reading and el("p.muted", "None.")
     return found.total_steps > 0 and parts.section("Findings", body, note=el("span.row", reading, everything))
 
 

@@ -103,9 +103,8 @@ def _errors(groups: list[ErrorGroup]) -> Element:
         return el(".example", link, el("pre", arguments), el(".failure", el("pre", error)))
 
     def row(group: ErrorGroup) -> Element:
-        examples = el(
-            "details", el("summary.mono", group.signature or "(no message)"), (example(**e) for e in group.examples)
-        )
+        message = (group.examples[0]["error"] or "(no message)").partition("\n")[0]
+        examples = el("details", el("summary.mono", message), (example(**e) for e in group.examples))
         return parts.row(
             el("span.mono", group.tool) if group.tool else el("span.muted.nowrap", NO_TOOL),
             parts.badge(group.status),

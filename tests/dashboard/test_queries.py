@@ -136,8 +136,16 @@ def test_tools_and_their_errors(sample):
     search, *_ = tools.combine_stats(tools.tool_stats(sample.store, sample.run).rows)
     assert (search.tool, search.calls, search.failures, search.queue_percentiles) == ("search", 40, 20, None)
     (errors,) = tools.combine_errors(tools.tool_errors(sample.store, sample.run).rows)
-    assert (errors.signature, errors.count) == ("HTTP # after # tries", 20)
+    assert errors.count == 20
     assert errors.examples[0]["error"] == "HTTP 429 after 20 tries"
+
+
+def test_errors_differ_by_http_status_and_not_by_other_numbers(recorder, run):
+    episode = Episode(recorder)
+    for error in ("HTTP 429 after 431 ms", "HTTP 429 after 512 ms", "HTTP 503 after 7 ms"):
+        episode.call("search", {}, "Error", error=error)
+    recorder.flush()
+    assert [group.count for group in tools.combine_errors(tools.tool_errors(Store(run), RUN).rows)] == [2, 1]
 
 
 def test_metadata_keys_and_curves(recorder, run):

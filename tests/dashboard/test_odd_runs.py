@@ -1,0 +1,119 @@
+"""Every page, on runs in which something is missing or wrong. Streamlit's own test runner draws them."""
+
+import json
+import math
+
+import pytest
+from click.testing import CliRunner
+from streamlit.testing.v1 import AppTest
+
+from rollscope.cli import main
+from rollscope.dashboard import data, tree
+from rollscope.queries import Store
+from rollscope.queries.rollouts import RolloutFilter, find_rollouts
+from rollscope.tracer import Recorder
+from support.episodes import TOKENIZER, Episode
+from support.runs import PATIENCE, eventually, record_rollout
+
+PAGES = ("overview", "step", "groups", "rollouts", "replay", "tokens", "findings", "tools")
+
+
+def command(*arguments):
+    result = CliRunner().invoke(main, list(map(str, arguments)))
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def finished(run, tokenizer=TOKENIZER):
+    with Recorder(run, tokenizer=tokenizer) as recorder:
+        for number in range(2):
+            episode = Episode(recorder, step=1, group_id="g", rollout_n=number).call("search", {}, "Lima")
+            episode.summarise("Found it.").say(f"Answer {number}.").end(number, advantage=1)
+    eventually(lambda: not any((run / "journal").iterdir()))
+
+
+def empty(run):
+    Recorder(run).close()
+
+
+def imported(run):
+    dump = run.parent.parent.parent / "dump"
+    dump.mkdir()
+    lines = [{"input": "user\nWhy?\nassistant\n", "output": f"Because {n}.", "score": n, "step": 1} for n in range(2)]
+    (dump / "1.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    command("import", dump, "--into", run.parent.parent)
+
+
+def pruned(run):
+    finished(run)
+    command("prune", run, "--keep-steps", 0, "--yes")
+
+
+def damaged(run):
+    finished(run)
+    for path in [*run.glob("sealed/*/turns.parquet"), *run.glob("tokenizers/*")]:
+        path.write_bytes(path.read_bytes()[:100])
+
+
+def without_tokenizer(run):
+    finished(run, tokenizer=None)
+
+
+def lost_and_stepless(run):
+    with Recorder(run, tokenizer=TOKENIZER) as recorder:
+        record_rollout(recorder, step=None, reward=math.nan, group_id="g")
+        record_rollout(recorder, step=None, reward=math.inf, group_id="g")
+        trajectory = recorder.trajectory("agent", group_id="g", imported=7)
+        trajectory.tool_call(None).returned(None, metadata=[1, "no object"], image={"$image": 1})
+        trajectory.turn([-1, 10**6])
+        trajectory.compression("failing").fail("It raised.")
+
+
+def script(name):
+    import importlib
+
+    from rollscope.dashboard import data, live
+
+    with live.page(), data.explain_problems():
+        importlib.import_module(f"rollscope.dashboard.views.{name}").show()
+
+
+@pytest.fixture
+def draw(run, monkeypatch):
+    def drawn(name, **address):
+        app, trees = AppTest.from_function(script, args=[name], default_timeout=PATIENCE), []
+        monkeypatch.setattr(tree, "mount", lambda script, key, content=None: trees.append(content))
+        app.query_params.update({name: value for name, value in address.items() if value})
+        assert [[*error.stack_trace, error.message] for error in app.run().exception] == []
+        return json.dumps(trees, ensure_ascii=False)
+
+    monkeypatch.setenv(data.DIRECTORY_VARIABLE, str(run.parent.parent))
+    yield drawn
+    data._open.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("make", "says"),
+    [
+        (empty, dict.fromkeys(PAGES[1:6], "No rollout has started yet") | {"overview": "Waiting for the first"}),
+        (imported, {"replay": "Not in the source", "step": "times are not on record", "groups": "differs in turn 0"}),
+        (pruned, {"replay": "tokens and text were pruned", "tokens": "They were pruned", "rollouts": "pruned"}),
+        (damaged, {"overview": "turns.parquet is damaged", "tokens": "tokens are not on record"}),
+        (without_tokenizer, {"replay": "shown as ids", "tokens": "shown as ids"}),
+        (lost_and_stepless, {"step": "No step", "replay": "Ended: lost", "rollouts": "3 rollouts"}),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_each_page_says_what_is_missing(run, draw, make, says):
+    make(run)
+    store = Store(run.parent.parent)
+    rollouts = find_rollouts(store, *store.runs, RolloutFilter()).rollouts
+    for name in PAGES:
+        page = draw(name, group=rollouts and rollouts[0].group_id, selected=rollouts and rollouts[0].trajectory_id)
+        assert says.get(name, "") in page
+        assert "cannot be read" not in page
+    for rollout in rollouts:
+        assert rollout.trajectory_id in command("show", run.parent.parent, rollout.trajectory_id)
+        assert (
+            json.loads(command("show", run.parent.parent, rollout.trajectory_id, "--json"))["status"] == rollout.status
+        )
