@@ -7,6 +7,7 @@ turn's whole prompt would grow with the square of a rollout's length.
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import duckdb
 import pyarrow as pa
@@ -19,6 +20,7 @@ from rollscope.tracer.records import TABLES
 
 BATCH_ROWS = 2048
 STEPS_AT_ONCE = 8
+_SETTINGS: dict[str, Any] = {"autoinstall_known_extensions": False, "memory_limit": "2GB"}
 _SCHEMAS = ("stored", "audit")
 _WHOLE_TABLES = ("writers", "losses")
 # How a table's rows belong to the chosen rollouts: by the first of these for which it has the columns.
@@ -34,7 +36,7 @@ def write_bundle(store: Store, selection: Selection, output: Path, progress: Cal
     try:
         with tempfile.TemporaryDirectory(prefix=".rollscope-", dir=output.parent) as scratch:
             draft = Path(scratch, "bundle.duckdb")
-            with duckdb.connect(draft, config={"autoinstall_known_extensions": False}) as file:
+            with duckdb.connect(draft, config=_SETTINGS) as file:
                 file.execute(read_sql("export/bundle_setup"))
                 with store.scoped(steps=()) as source:
                     for table in (*TABLES, *_WHOLE_TABLES):

@@ -35,9 +35,10 @@ class Sender:
             try:
                 receipt = self._send(spans)
             except Refused as problem:
-                if not isinstance(problem, TooLarge) or size <= SMALLEST_REQUEST:
+                refused = min(size, self._max_bytes)
+                if not isinstance(problem, TooLarge) or refused <= SMALLEST_REQUEST:
                     raise ConfigError(f"{self.destination} {problem}") from None
-                self._max_bytes = max(size // 2, SMALLEST_REQUEST)
+                self._max_bytes = max(refused // 2, SMALLEST_REQUEST)
                 yield from self.deliver(batch, builder)
             else:
                 self._count(receipt, len(batch))

@@ -244,6 +244,11 @@ def test_requests_shrink_to_what_the_receiver_takes(run, protocol):
     assert json.loads(turn["attributes"]["gen_ai.input.messages"])[0]["role"] == "tool"
 
 
+def test_a_receiver_that_finds_everything_too_large_is_given_up_on(run, rollouts):
+    with Receiver(max_bytes=1) as receiver:
+        assert "HTTP 413" in the_one_line(export(run, receiver))
+
+
 @both_protocols
 def test_the_standard_variables_are_honoured(run, rollouts, protocol):
     with Receiver(protocol) as receiver:

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from rollscope.integrations.importers import json_files
 from rollscope.integrations.importers.transcripts import split_response
+from rollscope.queries import Store
+from rollscope.queries.rollouts import RolloutFilter, find_rollouts
 from support.exported import invoke
 from support.receivers import Receiver
 from support.runs import one, rows, tuples
@@ -105,6 +107,7 @@ def test_what_verls_own_writers_dump_is_imported(tmp_path, model, trainer):
         "failed_call": 3,
         "group_all_wrong": 2,
     }
+    assert find_rollouts(Store(runs), "imported/exp", RolloutFilter(text="Error: no")).count == 3
     metadata = one(runs, "SELECT metadata FROM trajectories WHERE validate AND reward = 0.5")["metadata"]
     assert (metadata["dataset"]["reward_model"]["ground_truth"], metadata["reward_extra_info"]["acc"]) == (
         {"goal": "G"},
