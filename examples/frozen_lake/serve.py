@@ -4,6 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+# Eval Protocol imports LiteLLM, which would download a price list, and can fail to import when that fails.
+os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
 import eval_protocol
 
 # The gym imports its adapter as a top-level module.

@@ -52,6 +52,8 @@ class Prompter:
             return
         ids = ids[-self._config.data.max_prompt_length :] if versions.CUTS_LONG_PROMPTS else ids
         report.prompt, report.prompt_tokens = mask(self._tokenizer.decode(ids)), len(ids)
+        if not self._toolbox.is_complete:
+            report.add("unchecked", "tools", "The prompt is shown and measured without the tools that did not load.")
 
     async def check_lengths(self, rows: Rows, report: Report) -> None:
         """Goes by the first rows. Those that verl will drop are taken off the count."""

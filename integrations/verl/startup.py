@@ -39,7 +39,7 @@ def check(config: Any) -> None:
         parser_plugin.check_file(plugin)
         tell_every_process(preflight.HAS_PARSER_PLUGIN)
 
-    concerns_us = OPT_IN in sys.modules or "rollscope" in config or _manager_name(config).startswith("rollscope.")
+    concerns_us = _has_opted_in(config) or "rollscope" in config or _manager_name(config).startswith("rollscope.")
     if concerns_us and is_recorded(config):
         from rollscope.integrations.verl import manager, sidecars
 
@@ -60,7 +60,7 @@ def is_recorded(config: Any) -> bool:
     from rollscope.integrations.verl import versions
     from rollscope.integrations.verl.manager import TracedAgentLoopManager
 
-    if OPT_IN in sys.modules:
+    if _has_opted_in(config):
         return True
     try:
         return issubclass(versions.load(_manager_name(config)), TracedAgentLoopManager)
@@ -72,6 +72,11 @@ def how_to_record(config: Any) -> str:
     from rollscope.integrations.verl.options import MANAGER, MANAGER_KEY
 
     return f"set {EXTERNAL_MODULES}={OPT_IN}" if _manager_name(config) else f"add +{MANAGER_KEY}={MANAGER}"
+
+
+def _has_opted_in(config: Any) -> bool:
+    for_ray = ((config.ray_kwargs.get("ray_init") or {}).get("runtime_env") or {}).get("env_vars") or {}
+    return OPT_IN in sys.modules or OPT_IN in str(for_ray.get(EXTERNAL_MODULES))
 
 
 def _manager_name(config: Any) -> str:

@@ -33,13 +33,14 @@ class Engine:
     errored, io_processor = False, None
 
     def __init__(self, vllm_config):
-        from transformers import AutoTokenizer
         from vllm.v1.engine import async_llm
 
         self.vllm_config, self.model_config = vllm_config, vllm_config.model_config
-        self.tokenizer = AutoTokenizer.from_pretrained(self.model_config.tokenizer)
         if hasattr(async_llm, "renderer_from_config"):
             self.renderer = async_llm.renderer_from_config(vllm_config)
+            self.tokenizer = self.renderer.tokenizer
+        else:  # vLLM 0.12
+            self.tokenizer = async_llm.init_tokenizer_from_config(self.model_config)
         self.input_processor = async_llm.InputProcessor(vllm_config, getattr(self, "renderer", self.tokenizer))
 
     async def generate(self, prompt, sampling_params, request_id, **_):
