@@ -27,7 +27,7 @@ class Rows:
     key: str
     count: int = 0
     sample: list[dict[str, Any]] = field(default_factory=list)  # the first rows, whole
-    # How many rows name each. The loop None stands for rows of a file with no `agent_name` column.
+    # How many rows name each. The loop None stands for rows with no `agent_name` column.
     loops: Counter[str | None] = field(default_factory=Counter)
     tools: Counter[str] = field(default_factory=Counter)
 
@@ -57,6 +57,8 @@ def read_rows(config: DictConfig, key: str, report: Report) -> Rows | None:
             except (OSError, ValueError, pa.ArrowException) as error:
                 report.add("error", "data", f"{path} cannot be read: {first_cause(error)}", fix)
                 return None
+    if None in rows.loops and len(rows.loops) > 1:  # Once any row has the column, the others hold None in it.
+        rows.loops["None"] += rows.loops.pop(None)
     limit = config.data.get(key.removeprefix("data.").replace("_files", "_max_samples")) or -1
     rows.count = min(rows.count, limit) if limit > 0 else rows.count
     return rows if _has_prompts(config, rows, report) else None

@@ -51,8 +51,8 @@ def check_rows(
     default = OmegaConf.select(config, DEFAULT_KEY)
     named: Counter[str | None] = sum((rows.loops for rows in splits), Counter()) or Counter({None: 1})
     for name, count in named.items():
-        loop, is_default = name or default, name is None
-        who = f"{DEFAULT_KEY} is {loop}" if is_default else f"{count} rows have {loop} as their agent_name"
+        loop, is_default = default if name is None else name, name is None
+        who = f"{DEFAULT_KEY} is {loop}" if is_default else f"{count} rows have {loop!r} as their agent_name"
         if loop not in loops:
             meant = [*difflib.get_close_matches(loop, loops, n=1, cutoff=0.5), "NAME"][0]
             message = f"{who}, and no loop has that name. {suggest(loop, loops)}"

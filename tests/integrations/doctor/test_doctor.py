@@ -172,7 +172,7 @@ def test_rows_that_name_unknown_tools_or_loops(job):
     rows = job.write_rows("odd", agent_name="tool_agnet", extra_info=extra_info)
     found = "\n".join(message for message, *_ in errors(job.examine({"data.train_files": rows})))
     assert len(found.splitlines()) == 3
-    assert "16 rows have tool_agnet as their agent_name, and no loop has that name. Did you mean tool_agent?" in found
+    assert "16 rows have 'tool_agnet' as their agent_name, and no loop has that name. Did you mean tool_agent?" in found
     assert "16 rows name the tool ecko" in found
     assert "16 rows name the tool search" in found
 
@@ -362,6 +362,11 @@ class TestBeyondTheUsualMistakes:
         }
         assert {error.fix for error in job.examine(changes).at("error")} == {("data.prompt_key=messages",)}
         assert "The column wins" in only_error(job.examine(changes | {"data.prompt_key": "messages"})).message
+
+    def test_rows_that_lack_an_agent_name_which_others_have(self, job):
+        rows = [{"prompt": [{"role": "user", "content": "Hi."}], "agent_name": "tool_agent"}] * 8
+        path = job.write("rows.json", json.dumps([*rows, {"prompt": rows[0]["prompt"]}]))
+        assert "1 rows have 'None' as their agent_name" in only_error(job.examine({"data.train_files": path})).message
 
     def test_a_tool_that_would_start_ray_is_not_checked(self, job, monkeypatch):
         from support import verl_parts
