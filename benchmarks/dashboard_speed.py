@@ -118,23 +118,25 @@ def peak_memory():
     done.set()
 
 
-def measure_pages(directory, page):
+def measure_pages(directory, page, only):
     pages = places(directory)
     with dashboard(directory, stdout=subprocess.DEVNULL) as url, peak_memory() as memory:
         time.sleep(SECONDS_TO_OPEN_A_BROWSER)
         print(f"The first load of all, with an empty browser cache: {load(page, url, pages['Overview'][1]):.2f} s\n")
         print(f"| Page | First click | Median of {VISITS} | Load by its address |\n|---|---|---|---|")
         for name, ([*addresses, last], selector) in pages.items():
+            if only and name not in only:
+                continue
             times = [leave(page) or click(page, address, selector) for address in addresses]
             loaded = leave(page) or load(page, f"{url}/{last}", selector)
             print(f"| {name} | {times[0]:.2f} s | {statistics.median(times):.2f} s | {loaded:.2f} s |", flush=True)
         print()
-        for text in SEARCHES:
+        for text in SEARCHES if not only or "search" in only else ():
             click(page, "rollouts", ".with-preview:not(:has(mark)) td")
             time.sleep(SECONDS_TO_OPEN_A_BROWSER)
             print(f"First hits for {text!r}: {click(page, f'rollouts?text={quote(text)}', 'mark, .empty'):.2f} s")
         click(page, "", ".js-plotly-plot")
-        time.sleep(SECONDS_ON_THE_OVERVIEW)
+        time.sleep(0 if only else SECONDS_ON_THE_OVERVIEW)
         print(f"Peak memory: {max(memory):,} MB")
 
 
@@ -207,12 +209,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition(":")[0])
     parser.add_argument("directory", type=Path, metavar="DIR", nargs="?")
     parser.add_argument("--only", choices=["pages", "tokens"])
+    parser.add_argument("--page", action="append", help='Only this page, or "search". Can be repeated.')
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.only != "tokens" and options.directory is None:
             generate(Path(folder, "large"), 100_000)
         with open_page() as browser:
             if options.only != "tokens":
-                measure_pages(options.directory or Path(folder, "large"), browser)
+                measure_pages(options.directory or Path(folder, "large"), browser, options.page)
             if options.only != "pages":
                 measure_tokens(Path(folder), browser)

@@ -1,5 +1,7 @@
 """Finds the run, step or rollout that the address names. Where it names none: the last one seen, or else the newest."""
 
+from typing import Any
+
 import streamlit as st
 
 from rollscope.dashboard import live, place, tree, words
@@ -20,8 +22,8 @@ def run(store: Store) -> str:
     if wanted is not None and wanted not in names:
         choices = [el("a", name, href=place.overview(name)) for name in sorted(names)]
         raise NothingToShow("There is no run of that name here.", el("code", wanted), el(".row", choices))
-    chosen: str = wanted or next(name for name in (st.session_state.get("run"), names[0]) if name in names)
-    remember(chosen)
+    chosen: str = wanted or next(name for name in (_seen().get("run"), names[0]) if name in names)
+    _remember(chosen)
     if len(names) > 1:
         place.settle(run=chosen)
     return chosen
@@ -46,12 +48,12 @@ def step(store: Store, run: str) -> StepProgress:
         if not (latest := overview.step_progress(store, run)):
             live.follow(store, run)
             raise not_started()
-        place.settle(**place.step_parameters(*st.session_state.get("step") or (latest[-1].step, latest[-1].validate)))
+        place.settle(**place.step_parameters(*_seen().get("step") or (latest[-1].step, latest[-1].validate)))
     number, validate = place.integer("step"), place.text("split") == place.VALIDATION
     splits = overview.progress_of(store, run, [number])
     # A link that knows only the number also finds a step that is nothing but validation.
     for found in sorted(splits, key=lambda split: split.validate != validate):
-        st.session_state["step"] = found.step, found.validate
+        _remember(run, step=(found.step, found.validate))
         return found
     live.follow(store, run)
     back = el("a", "Go to the overview", href=place.overview(run))
@@ -59,7 +61,7 @@ def step(store: Store, run: str) -> StepProgress:
 
 
 def rollout(store: Store) -> Replay:
-    wanted = place.text("trajectory") or st.session_state.get("trajectory") or _newest_rollout(store)
+    wanted = place.text("trajectory") or _seen().get("trajectory") or _newest_rollout(store)
     found = load_replay(store, wanted)
     if found is None and len(candidates := ids_starting_with(store, wanted)) == 1:
         found = load_replay(store, candidates[0])
@@ -69,14 +71,19 @@ def rollout(store: Store) -> Replay:
         pick = el("a", "Pick one under Rollouts", href=place.address("rollouts"))
         raise NothingToShow("These runs hold no rollout with this id.", el("code", wanted), pick)
     place.settle(trajectory=found.trajectory_id)
-    remember(found.run, step=(found.step, found.validate), group=found.group_id, trajectory=found.trajectory_id)
+    _remember(found.run, step=(found.step, found.validate), trajectory=found.trajectory_id)
     return found
 
 
-def remember(run: str, **places: object) -> None:
-    if st.session_state.get("run") != run:
-        st.session_state.update(run=run, step=None, group=None, trajectory=None)
-    st.session_state.update(places)
+def _seen() -> dict[str, Any]:
+    seen: dict[str, Any] = st.session_state.setdefault("last_seen", {})
+    return seen
+
+
+def _remember(run: str, **places: object) -> None:
+    if _seen().get("run") != run:
+        _seen().clear()
+    _seen().update(run=run, **places)
 
 
 def not_started() -> NothingToShow:
@@ -100,7 +107,8 @@ def trail_to(rollout: Replay) -> list[tuple[str, str | None]]:
 
 def _newest_rollout(store: Store) -> str:
     name = run(store)
-    for newest in find_rollouts(store, name, RolloutFilter(), page_size=1).rollouts:
+    latest = next((step.step for step in reversed(overview.step_progress(store, name))), None)
+    for newest in find_rollouts(store, name, RolloutFilter(step=latest), page_size=1).rollouts:
         return newest.trajectory_id
     live.follow(store, name)
     raise not_started()

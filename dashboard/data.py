@@ -8,14 +8,16 @@ from contextlib import contextmanager, suppress
 
 from rollscope.dashboard import parts, tree
 from rollscope.queries import QueryError, RunError, Store, load_replay, overview
+from rollscope.queries.finding_counts import findings_by_step
 from rollscope.queries.rollouts import RolloutFilter, find_rollouts
 from rollscope.queries.sandbox import schema
 
 DIRECTORY_VARIABLE = "ROLLSCOPE_UI_DIR"
 FRESH_SECONDS = 0.2
 MEMORY_LIMIT = "400MB"
-# How long a page waits for an answer that needs the whole run, before it shows the part that is known.
-PATIENCE = 0.3
+# How long a page waits for the first part of an answer that needs the whole run: for a detail, and for its subject.
+PATIENCE = 0.2
+LONG_PATIENCE = 2.0
 
 
 class NothingToShow(Exception):
@@ -43,10 +45,10 @@ def warm_up() -> None:
         store = current_store()
         schema(store)
         run = overview.run_names(store)[0]
-        overview.totals(store, run)
-        overview.step_curves(store, run)
-        for newest in find_rollouts(store, run, RolloutFilter(), page_size=1).rollouts:
+        for newest in find_rollouts(store, run, RolloutFilter(), page_size=1, patience=LONG_PATIENCE).rollouts:
             load_replay(store, newest.trajectory_id)  # for the tokenizer
+        overview.curves_so_far(store, run, LONG_PATIENCE)
+        findings_by_step(store, run, patience=0)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Keeps a page up to date, and shows the alarm for stuck calls on top of it."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +19,8 @@ REST = 2  # A page that is slow to draw is left alone for this multiple of that 
 @dataclass
 class _Watch:
     probes: list[tuple[Callable[[], object], object]] = field(default_factory=list)
-    rests_until: float = float("inf")
+    rests_until: float = math.inf
+    store: Store | None = None
 
 
 @contextmanager
@@ -55,13 +57,15 @@ def follow(store: Store, run: str, steps: list[int | None] | None = None) -> Non
 @st.fragment(run_every=TICK_SECONDS)
 def _tick() -> None:
     watch: _Watch = st.session_state["watch"]
-    calls, is_readable = [], False
+    store, calls = None, []
     with suppress(RunError, QueryError):  # The page itself says what is wrong.
-        calls, is_readable = stuck_calls(current_store()), True
-    was_readable, st.session_state["is_readable"] = st.session_state.get("is_readable", is_readable), is_readable
-    if time.monotonic() > watch.rests_until and any(probe() != seen for probe, seen in watch.probes):
-        st.rerun()
-    if is_readable != was_readable:
+        store = current_store()
+        calls = stuck_calls(store)
+    if watch.rests_until == math.inf:  # The page is being drawn.
+        watch.store = store
+    elif time.monotonic() > watch.rests_until and (
+        store is not watch.store or any(probe() != seen for probe, seen in watch.probes)
+    ):
         st.rerun()
     alarm = None
     if calls:

@@ -17,6 +17,7 @@ T = TypeVar("T")
 Step = int | None
 
 KEPT_QUESTIONS = 48
+PATIENCE_FOR_ALL = 0.2  # After this many seconds, the first rows are answer enough.
 ABANDONED_AFTER = 3.0  # seconds without anybody asking
 REST = 3  # A step that keeps changing is read again only after this multiple of the time that it took.
 
@@ -66,8 +67,8 @@ def gather(
 ) -> Answers[T]:
     """`compute(steps)` yields rows, each with its step. It is asked only for steps that are new or have changed.
 
-    With `patience`, it runs in the background, the newest steps first, and this returns what is known after that many
-    seconds. It goes on for as long as somebody keeps asking, or until the steps so far are `enough`.
+    With `patience`, it runs in the background, the newest steps first, and this returns what is known after at most
+    that many seconds. It goes on for as long as somebody keeps asking, or until the steps so far are `enough`.
     """
     versions = store.step_versions(run)
     wanted = {
@@ -156,17 +157,18 @@ class _Memo(Generic[T]):
     def _work_in_background(self, request: _Request[T], patience: float) -> None:
         self._asked_at = time.monotonic()
         with _lock:
-            worker = None
+            worker, has_rows = None, threading.Event()
             if self._worker is None and self._due(request):
-                worker = self._worker = threading.Thread(target=self._work, args=(request,), daemon=True)
+                worker = self._worker = threading.Thread(target=self._work, args=(request, has_rows), daemon=True)
                 worker.start()
         if worker is not None:  # Work that was under way already is long, and not worth waiting for again.
-            worker.join(patience)
+            worker.join(min(patience, PATIENCE_FOR_ALL))
+            has_rows.wait(patience - PATIENCE_FOR_ALL)
         error, self._error = self._error, None
         if error is not None:
             raise error
 
-    def _work(self, request: _Request[T]) -> None:
+    def _work(self, request: _Request[T], has_rows: threading.Event) -> None:
         size = max(request.batch // 4, 1)  # The first answer comes quickly, and the later ones efficiently.
         try:
             while (batch := self._due(request)[:size]) and time.monotonic() - self._asked_at < ABANDONED_AFTER:
@@ -174,6 +176,8 @@ class _Memo(Generic[T]):
                 if is_repeat and started < self._rests_until:
                     break
                 self._compute(request, batch)
+                if any(self._rows(request).values()):
+                    has_rows.set()
                 if is_repeat:
                     self._rests_until = time.monotonic() + REST * (time.monotonic() - started)
                 size = request.batch
@@ -181,6 +185,7 @@ class _Memo(Generic[T]):
             self._error = error
         finally:
             self._worker = None
+            has_rows.set()
 
 
 _lock = threading.Lock()

@@ -1,7 +1,10 @@
 """A run's rollouts, filtered and paged in SQL."""
 
-from collections.abc import Iterator
+import heapq
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from rollscope.queries import metadata
@@ -71,6 +74,7 @@ class RolloutPage:
 class _StepMatches:
     step: int | None
     count: int
+    ranks: list[float] | None  # what they are ordered by
     hits: dict[str, Hit]
 
 
@@ -95,52 +99,49 @@ def find_rollouts(
     page_size: int = 50,
     patience: float | None = None,
 ) -> RolloutPage:
-    """A filter that has to read the rollouts' content stops once the page is full, or `patience` seconds are up."""
+    """Matches are counted by step, so only the steps that the page lies in are read for it.
+
+    A filter that has to read the rollouts' content stops once the page is full. For `patience`, see `gather`.
+    """
     offset = page * page_size
-    found = _match(store, run, where, offset + page_size + 1 if order == "newest" else None, patience)
-    counts = {step: matches.count for step, rows in found.by_step.items() for matches in rows}
-    steps, offset = steps_of_page(counts, offset, page_size) if order == "newest" else (list(counts), offset)
-    hits = {name: hit for step in steps for name, hit in found.by_step[step][0].hits.items()}
-    placed = store.fetch(
-        "rollouts/page",
-        dict,
-        run=run,
-        steps=steps,
-        order=order,
-        page_size=page_size,
-        offset=offset,
-        **_parameters(where, hits),
-    )
-    ids = [row["trajectory_id"] for row in placed]
-    rollouts = store.fetch("rollouts/rows", Rollout, run=run, steps=list({row["step"] for row in placed}), among=ids)
+    found = _match(store, run, where, order, offset + page_size + 1, patience)
+    by_step = {step: matches for step, rows in found.by_step.items() for matches in rows}
+    counts = {step: matches.count for step, matches in by_step.items()}
+    if order == "newest":
+        steps, offset = steps_of_page(counts, offset, page_size)
+    else:
+        steps, offset = _steps_of_ranked_page(by_step.values(), offset, page_size)
+    hits = {name: hit for step in steps for name, hit in by_step[step].hits.items()}
+    paging = {"page_size": page_size, "offset": offset, **_parameters(where, order, hits)}
+    ids = [row["trajectory_id"] for row in store.fetch("rollouts/page", dict, run=run, steps=steps, **paging)]
+    rollouts = store.fetch("rollouts/rows", Rollout, run=run, steps=steps, among=ids)
     rollouts.sort(key=lambda rollout: ids.index(rollout.trajectory_id))
     return RolloutPage(rollouts, hits, sum(counts.values()), len(found.by_step), found.total_steps, found.is_final)
 
 
+def _steps_of_ranked_page(matches: Iterable[_StepMatches], offset: int, size: int) -> tuple[list[Step], int]:
+    """As `steps_of_page`. Among equal ranks the newer step comes first, here as in SQL."""
+    ranked = ((rank, each.step) for each in matches for rank in each.ranks or ())
+    leading = [step for _, step in heapq.nsmallest(offset + size, ranked, key=itemgetter(0))]
+    steps = set(leading[offset:])
+    return list(steps), sum(step in steps for step in leading[:offset])
+
+
 def _match(
-    store: Store, run: str, where: RolloutFilter, wanted: int | None, patience: float | None
+    store: Store, run: str, where: RolloutFilter, order: str, wanted: int, patience: float | None
 ) -> Answers[_StepMatches]:
     def compute(steps: list[Step]) -> Iterator[tuple[Step, _StepMatches]]:
         hits = _content_hits(store, run, steps, where)
-        for row in store.fetch("rollouts/counts", dict, run=run, steps=steps, **_parameters(where, hits)):
+        for row in store.fetch("rollouts/counts", dict, run=run, steps=steps, **_parameters(where, order, hits)):
             yield row["step"], _StepMatches(**row, hits=hits)
 
     def enough(by_step: dict[Step, list[_StepMatches]]) -> bool:
-        return wanted is not None and sum(matches.count for rows in by_step.values() for matches in rows) >= wanted
+        return order == "newest" and sum(matches.count for rows in by_step.values() for matches in rows) >= wanted
 
-    steps = None if where.step is None else [where.step]
+    ask = partial(gather, store, run, (where, order), compute, steps=None if where.step is None else [where.step])
     if where.reads_content:
-        return gather(
-            store,
-            run,
-            where,
-            compute,
-            steps=steps,
-            patience=patience,
-            enough=enough,
-            rollouts_at_once=SEARCHED_AT_ONCE,
-        )
-    return gather(store, run, where, compute, steps=steps)
+        return ask(patience=patience, enough=enough, rollouts_at_once=SEARCHED_AT_ONCE)
+    return ask(patience=patience)
 
 
 def _content_hits(store: Store, run: str, steps: list[Step], where: RolloutFilter) -> dict[str, Hit]:
@@ -162,7 +163,7 @@ def _content_hits(store: Store, run: str, steps: list[Step], where: RolloutFilte
     return {name: hit for name, hit in by_id[-1].items() if all(name in other for other in by_id)} if by_id else {}
 
 
-def _parameters(where: RolloutFilter, hits: dict[str, Hit]) -> dict[str, Any]:
+def _parameters(where: RolloutFilter, order: str, hits: dict[str, Hit]) -> dict[str, Any]:
     handled = ("step", "finding", "key", "condition", "text")
     plain = {name: value for name, value in asdict(where).items() if name not in handled}
-    return plain | {"among": list(hits) if where.reads_content else None}
+    return plain | {"order": order, "among": list(hits) if where.reads_content else None}

@@ -7,6 +7,7 @@ a file, and that is killed when the time is up, which works for any query.
 
 import json
 import resource
+import signal
 import socket
 import subprocess
 import sys
@@ -30,6 +31,7 @@ from rollscope.queries.store import Store
 from rollscope.tracer.layout import RunError
 
 TIME_LIMIT = 20.0
+GRACE_SECONDS = 5
 OPENING_LIMIT = 120.0
 MEMORY_LIMIT = "500MB"
 MAX_ROWS = 100_000
@@ -104,7 +106,7 @@ class Sandbox:
 
     def _ask(self, query: str) -> Table | str | None:
         try:
-            self._pipe.send(query)
+            self._pipe.send((query, self.time_limit))
             if self._pipe.poll(OPENING_LIMIT):
                 self._pipe.recv()  # The runs are open and up to date, and the query's own time begins.
                 if self._pipe.poll(self.time_limit):
@@ -128,10 +130,12 @@ def serve() -> None:
     opened = set(store.runs) if store else None
     with suppress(EOFError, OSError):
         while True:
-            query = pipe.recv()
+            query, time_limit = pipe.recv()
             is_current = store is not None and _refresh(store) and set(store.runs) == opened
             pipe.send(None)
+            signal.alarm(int(time_limit) + GRACE_SECONDS)  # for a parent that is killed before it can kill
             pipe.send(_answer(store, query) if store and is_current else None)
+            signal.alarm(0)
 
 
 def _open_locked(directory: Path) -> Store:

@@ -50,10 +50,19 @@ function updateChildren(parent, trees) {
   });
 }
 
+// New rows come in above the selected one, and would push it off the screen.
+function keepingSelectionInPlace(root, change) {
+  const selected = root.querySelector("[aria-selected]");
+  const top = selected?.getBoundingClientRect().top;
+  change();
+  if (!selected?.matches("[aria-selected]") || !selected.isConnected || top < 0 || top > innerHeight) return;
+  root.closest("[data-testid=stMain]")?.scrollBy(0, selected.getBoundingClientRect().top - top);
+}
+
 export default function ({ parentElement, data }) {
   const tree = JSON.parse(data);
   const root = parentElement.querySelector(":scope > .rs");
-  if (root) update(root, tree);
+  if (root) keepingSelectionInPlace(root, () => update(root, tree));
   else parentElement.append(create(tree));
   document.dispatchEvent(new Event("rollscope:drawn"));
 }

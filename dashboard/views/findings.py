@@ -3,7 +3,7 @@
 import streamlit as st
 
 from rollscope.dashboard import charts, choose, finding_parts, live, parts, place, tree, words
-from rollscope.dashboard.data import PATIENCE, NothingToShow, current_store
+from rollscope.dashboard.data import LONG_PATIENCE, NothingToShow, current_store
 from rollscope.dashboard.tree import Element, el
 from rollscope.queries import Store
 from rollscope.queries.by_step import Answers
@@ -20,7 +20,7 @@ def show() -> None:
     run = choose.run(store)
     live.follow(store, run)
     step = place.integer("step")
-    found = findings_by_step(store, run, steps=None if step is None else [step], patience=PATIENCE)
+    found = findings_by_step(store, run, steps=None if step is None else [step], patience=LONG_PATIENCE)
     live.redraw_while(not found.is_final)
     with st.container(horizontal=True, vertical_alignment="center"):
         choose.heading(run, ("Findings", None))

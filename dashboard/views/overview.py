@@ -7,7 +7,7 @@ import streamlit as st
 
 from rollscope.dashboard import charts, choose, finding_parts, live, parts, place, tree, words
 from rollscope.dashboard.charts import Chart
-from rollscope.dashboard.data import PATIENCE, current_store
+from rollscope.dashboard.data import LONG_PATIENCE, PATIENCE, current_store
 from rollscope.dashboard.tree import Content, Element, el
 from rollscope.queries import OpenCall, Problem, Store, overview
 from rollscope.queries.finding_counts import combine, findings_by_step
@@ -163,7 +163,7 @@ def _curves(store: Store, run: str, other: str | None) -> None:
 
 
 def _finished_points(store: Store, run: str) -> list[StepPoint]:
-    unfinished, curves = overview.unfinished_steps(store, run), overview.curves_so_far(store, run, PATIENCE)
+    unfinished, curves = overview.unfinished_steps(store, run), overview.curves_so_far(store, run, LONG_PATIENCE)
     live.redraw_while(not curves.is_final)
     return [point for point in curves.rows if (point.step, point.validate) not in unfinished]
 

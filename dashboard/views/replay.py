@@ -1,12 +1,13 @@
 """One rollout: its conversation, with its context, spans and training sequences beside it."""
 
+import time
 from itertools import pairwise
 
 import streamlit as st
 
 from rollscope.dashboard import choose, live, parts, place, tree, words
 from rollscope.dashboard.conversation import Conversation
-from rollscope.dashboard.data import PATIENCE, current_store
+from rollscope.dashboard.data import current_store
 from rollscope.dashboard.tree import Content, Element, el
 from rollscope.dashboard.views import tokens
 from rollscope.queries import Replay
@@ -22,7 +23,7 @@ def show() -> None:
     replay = choose.rollout(store)
     live.follow(store, replay.run, [replay.step])
     live.redraw_while(replay.status == "running")
-    findings = findings_of_rollout(store, replay, patience=PATIENCE)
+    findings = findings_of_rollout(store, replay, patience=0)
     live.redraw_while(not findings.is_final)
 
     with st.container(horizontal=True, vertical_alignment="center"):
@@ -132,18 +133,22 @@ def _waterfall(replay: Replay) -> Element | None:
     )
     if replay.started_at is None or not timed:
         return None
-    origin = replay.started_at
-    length = (
-        max(replay.seconds or 0, *((span.started_at or 0) - origin + (span.seconds or 0) for span, *_ in timed)) or 1
-    )
+    origin, now = replay.started_at, time.time()
+
+    def extent(span: Span) -> tuple[float, float]:
+        start = span.started_at or origin
+        return start - origin, max(now - start, 0) if span.status == "running" else span.seconds or 0
+
+    length = max(replay.seconds or 0, *(sum(extent(span)) for span, *_ in timed)) or 1
 
     def lane(span: Span, phase: str, name: str, turn: int | None) -> Element:
-        style = f"left:{((span.started_at or 0) - origin) / length:.2%};width:{(span.seconds or 0) / length:.2%}"
+        start, seconds = extent(span)
+        style = f"left:{start / length:.2%};width:{seconds / length:.2%}"
         return el(
             "a.lane",
             el("span", name),
             el(".track", el("b", style=style, data_phase=phase, data_status=span.status)),
-            el("span", words.duration(span.seconds)),
+            el("span", words.duration(seconds if span.status == "running" else span.seconds)),
             href=None if turn is None else place.replay(replay.trajectory_id, turn),
             data_turn=turn,
         )

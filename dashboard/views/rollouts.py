@@ -6,7 +6,7 @@ from dataclasses import replace
 import streamlit as st
 
 from rollscope.dashboard import choose, live, parts, place, tree, words
-from rollscope.dashboard.data import PATIENCE, NothingToShow, current_store
+from rollscope.dashboard.data import LONG_PATIENCE, PATIENCE, NothingToShow, current_store
 from rollscope.dashboard.tree import Content, Element, el
 from rollscope.queries import Store, load_replay
 from rollscope.queries.conversation import split_messages
@@ -25,7 +25,6 @@ from rollscope.queries.rollouts import (
 from rollscope.queries.search import Hit
 
 PAGE_SIZE = 50
-SEARCH_PATIENCE = 0.8
 SPLITS = {"training": False, place.VALIDATION: True}
 COLUMNS = ("Rollout", ">Step", "Group", "Status", "End", ">Reward", ">Advantage", ">Turns", ">Tokens", ">Took", "")
 _MORE_FILTERS = ("split", "min_reward", "max_reward", "call_status", "compressed", "key")
@@ -41,7 +40,7 @@ def show() -> None:
     where, order = _filters(store, run)
     page = parts.page_number()
     try:
-        found = find_rollouts(store, run, where, order=order, page=page, page_size=PAGE_SIZE, patience=SEARCH_PATIENCE)
+        found = find_rollouts(store, run, where, order=order, page=page, page_size=PAGE_SIZE, patience=LONG_PATIENCE)
     except MetadataError as error:
         raise NothingToShow("That filter cannot be used.", str(error)) from None
     live.redraw_while(not found.is_final)
@@ -65,7 +64,7 @@ def _count(found: RolloutPage) -> str:
     count = words.count(found.count, "rollout")
     if found.steps_read == found.total_steps:
         return f"{count}. Click a row for a preview, or an id for the replay."
-    state = "Later pages search on." if found.is_final else "Searching..."
+    state = "Later pages search on." if found.is_final else "Reading on..."
     return f"{count} in the newest {found.steps_read:,} of {found.total_steps:,} steps. {state}"
 
 

@@ -20,7 +20,6 @@ def show() -> None:
     store = current_store()
     replay = choose.rollout(store)
     live.follow(store, replay.run, [replay.step])
-    findings = findings_of_rollout(store, replay, patience=0)
     turn, token = place.integer("turn"), place.integer("token")
     back = el(".row.end", el("a.button", "Replay", href=place.replay(replay.trajectory_id, turn)))
     choose.heading(replay.run, *choose.trail_to(replay), ("Tokens", None), aside=back)
@@ -35,6 +34,7 @@ def show() -> None:
         why = "They were pruned." if replay.pruned else replay.imported or "Its turns have no ids, or one is missing."
         raise NothingToShow("This rollout's tokens are not on record.", why)
 
+    findings = findings_of_rollout(store, replay, patience=0)
     own = [
         f
         for f in findings.rows

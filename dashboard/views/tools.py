@@ -7,7 +7,7 @@ import streamlit as st
 
 from rollscope.dashboard import charts, choose, live, parts, place, tree, words
 from rollscope.dashboard.charts import Chart
-from rollscope.dashboard.data import PATIENCE, NothingToShow, current_store
+from rollscope.dashboard.data import LONG_PATIENCE, PATIENCE, NothingToShow, current_store
 from rollscope.dashboard.tree import Content, Element, el
 from rollscope.queries import Store, overview
 from rollscope.queries.metadata import MetadataError, find_keys, key_curve
@@ -24,7 +24,7 @@ def show() -> None:
     store = current_store()
     run = choose.run(store)
     live.follow(store, run)
-    stats, errors = tool_stats(store, run, patience=PATIENCE), tool_errors(store, run, patience=PATIENCE)
+    stats, errors = tool_stats(store, run, patience=LONG_PATIENCE), tool_errors(store, run, patience=PATIENCE)
     live.redraw_while(not (stats.is_final and errors.is_final))
     with st.container(horizontal=True, vertical_alignment="center"):
         choose.heading(run, ("Tools", None))
@@ -130,7 +130,7 @@ def _metadata_chart(store: Store, run: str, unfinished: set[int | None]) -> None
     if key is None:
         return
     try:
-        curve = key_curve(store, run, key, patience=PATIENCE)
+        curve = key_curve(store, run, key, patience=LONG_PATIENCE)
     except MetadataError as error:
         raise NothingToShow("That is not a key.", str(error)) from None
     live.redraw_while(not curve.is_final)

@@ -58,6 +58,8 @@ def test_the_path_from_a_curve_to_a_token(page, site, sample, reloads):
     click_point(page, "Mean reward", step=7)
     arrive(title(page), "Step 7")
     expect(page.locator(".lanes .lane:not(.axis)")).to_have_count(2)
+    page.get_by_test_id("stTopNavLink").filter(has_text="Groups").click()
+    arrive(page.locator(".heading"), "Step 7Groups")
     page.get_by_role("link", name="group-7").click()
     arrive(page.locator("mark.parting"), "Chile")
     expect(page.locator(".visit")).to_have_count(20)

@@ -1,1 +1,3 @@
-SELECT step, count(*) AS count FROM (#include rollouts/matching) GROUP BY step
+SELECT step, count(*) AS count, list(rank) FILTER ($order <> 'newest') AS ranks
+FROM (#include rollouts/matching)
+GROUP BY step

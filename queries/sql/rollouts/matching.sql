@@ -1,4 +1,8 @@
-SELECT *
+SELECT *, coalesce(nullif(CASE $order
+    WHEN 'lowest reward' THEN reward
+    WHEN 'highest reward' THEN -reward
+    WHEN 'slowest' THEN -epoch(ended_at - started_at)
+END, 'nan'::DOUBLE), 'inf'::DOUBLE) AS rank
 FROM trajectories
 WHERE ($validate IS NULL OR validate = $validate)
     AND ($status IS NULL OR status = $status)

@@ -1,10 +1,4 @@
-SELECT trajectory_id, step
+SELECT trajectory_id
 FROM (#include rollouts/matching)
-ORDER BY
-    CASE $order
-        WHEN 'lowest reward' THEN reward
-        WHEN 'highest reward' THEN -reward
-        WHEN 'slowest' THEN -epoch(ended_at - started_at)
-    END NULLS LAST,
-    step DESC NULLS LAST, started_at DESC, trajectory_id
+ORDER BY rank, step DESC NULLS LAST, started_at DESC, trajectory_id
 LIMIT $page_size OFFSET $offset
