@@ -18,7 +18,8 @@ from rollscope.integrations.verl import TracedToolAgentLoop, versions
 
 
 def native_tool(name, class_name="Echo", **config):
-    function = {"name": name, "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
+    parameters = {"type": "object", "properties": {}, "required": []}
+    function = {"name": name, "description": "A tool.", "parameters": parameters}
     schema = {"type": "function", "function": function}
     return {"class_name": f"{__name__}.{class_name}", "config": {"type": "native", **config}, "tool_schema": schema}
 
