@@ -74,7 +74,7 @@ class Subject:
         command(
             "sql",
             self.run,
-            "SELECT step, tool, quantile_cont(ended_at - started_at, 0.95) FROM tool_calls GROUP BY ALL",
+            "SELECT step, tool, quantile_cont(epoch(ended_at - started_at), 0.95) FROM tool_calls GROUP BY ALL",
         )
 
     def prune(self):
