@@ -1,6 +1,8 @@
 """A query about some steps sees all of their rows and no others, and opens only their files."""
 
 import json
+import re
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -158,3 +160,12 @@ def test_a_store_that_stays_open_frees_the_rows_that_were_sealed(run, monkeypatc
     assert select(store, "SELECT count(*) FROM tool_calls") == [(12 * 32,)]
     ((used,),) = select(store, "SELECT sum(memory_usage_bytes) FROM duckdb_memory()")
     assert used < 8 * megabyte
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with Recorder(f"rollscope-runs/{RUN}") as recorder, recorder.trajectory("agent", step=10) as trajectory:
+        trajectory.fail("why")
+    (example,) = re.findall(r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / "docs/scale.md").read_text())
+    exec(example, {})
+    assert "failed_trajectory" in capsys.readouterr().out
