@@ -286,8 +286,10 @@ def test_following_holds_a_live_run_to_its_budget_until_the_input_closes(run):
         record(recorder, step, 0)
     running = recorder.trajectory("agent", step=1)
     running.turn([1, 2, 3]).end()
+    recorder.flush()
     eventually(lambda: len(list(run.glob("journal/*"))) == 1)
-    with follow(run, budget := size_of(run) * 9 // 10, stdin=subprocess.PIPE) as follower:
+    budget = sum(map(len, files(run / "sealed").values()))  # Whatever becomes of the journal, the run is larger.
+    with follow(run, budget, stdin=subprocess.PIPE) as follower:
         eventually(lambda: (run / "prune.log").exists())
         for step in range(31, 41):
             record(recorder, step, 0)
