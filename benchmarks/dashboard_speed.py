@@ -90,7 +90,8 @@ def places(directory):
         return f"{name}&step={rollout.step}" + "&split=validation" * rollout.validate
 
     return {
-        "Overview": ([f"?{name}"] * (VISITS + 1), ".js-plotly-plot .trace"),
+        "Overview": ([f"?{name}"] * (VISITS + 1), ".health"),
+        "Curves": ([f"?{name}"] * (VISITS + 1), ".js-plotly-plot .trace"),
         "Step": (each(lambda r: f"step?{step_of(r)}"), ".lanes"),
         "Group": (each(lambda r: f"groups?{step_of(r)}&group={quote(r.group_id or '')}"), ".compare"),
         "Rollouts": ([f"rollouts?{name}&page={page + 1}" for page in range(VISITS + 1)], ".with-preview td"),
@@ -99,6 +100,7 @@ def places(directory):
         "Findings": ([f"findings?{name}"] * (VISITS + 1), ".table td"),
         "Tools": ([f"tools?{name}"] * (VISITS + 1), ".table td"),
         "SQL": (["sql"] * (VISITS + 1), "textarea"),
+        "Query": ([f"sql?query=FROM+trajectories+LIMIT+{rows + 1}" for rows in range(VISITS + 1)], ".table td"),
     }
 
 
@@ -122,7 +124,7 @@ def measure_pages(directory, page, only):
     pages = places(directory)
     with dashboard(directory, stdout=subprocess.DEVNULL) as url, peak_memory() as memory:
         time.sleep(SECONDS_TO_OPEN_A_BROWSER)
-        print(f"The first load of all, with an empty browser cache: {load(page, url, pages['Overview'][1]):.2f} s\n")
+        print(f"The first curves of all, with an empty browser cache: {load(page, url, pages['Curves'][1]):.2f} s\n")
         print(f"| Page | First click | Median of {VISITS} | Load by its address |\n|---|---|---|---|")
         for name, ([*addresses, last], selector) in pages.items():
             if only and name not in only:

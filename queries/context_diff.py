@@ -1,14 +1,14 @@
 """What a compression removed from the context, what it kept, and what it added."""
 
 from dataclasses import dataclass
-from difflib import SequenceMatcher
 from itertools import accumulate, pairwise
+
+import numpy as np
 
 from rollscope.queries.replay import Replay, Turn
 from rollscope.tracer.tokens import common_prefix
 
-# Beyond this many lines, the matcher passes over those that recur very often, or its time would be quadratic.
-EXACT_LINES = 1500
+MAX_LINE_PAIRS = 25_000_000  # 100 MB. Beyond it, only the common start and end count as kept.
 
 
 @dataclass(frozen=True)
@@ -49,20 +49,20 @@ def diff_tokens(before: list[int], after: list[int], old_pieces: list[str], new_
     """Lines are matched first, since single tokens would match all over by chance."""
     old_lines, new_lines = _lines(before, old_pieces), _lines(after, new_pieces)
     old_starts, new_starts = ([0, *accumulate(map(len, lines))] for lines in (old_lines, new_lines))
-    matcher = SequenceMatcher(None, old_lines, new_lines, autojunk=len(new_lines) > EXACT_LINES)
+    matches = [(-1, -1), *_matching_lines(old_lines, new_lines), (len(old_lines), len(new_lines))]
 
     cuts = [(0, 0)]  # between the stretches, which are kept and changed by turns
-    for tag, old_from, old_to, new_from, new_to in matcher.get_opcodes():
-        if tag != "equal":
-            old, old_end, new, new_end = (
-                old_starts[old_from],
-                old_starts[old_to],
-                new_starts[new_from],
-                new_starts[new_to],
-            )
+    for (old_from, new_from), (old_to, new_to) in pairwise(matches):
+        old, old_end = old_starts[old_from + 1], old_starts[old_to]
+        new, new_end = new_starts[new_from + 1], new_starts[new_to]
+        if (old, new) != (old_end, new_end):
             head = common_prefix(before[old:old_end], after[new:new_end])
             tail = common_prefix(before[old + head : old_end][::-1], after[new + head : new_end][::-1])
-            cuts += [(old + head, new + head), (old_end - tail, new_end - tail)]
+            if len(cuts) > 1 and not "".join(old_pieces[cuts[-1][0] : old + head]).strip():
+                cuts.pop()  # A blank line that both have by chance does not split a change in two.
+            else:
+                cuts.append((old + head, new + head))
+            cuts.append((old_end - tail, new_end - tail))
     cuts.append((len(before), len(after)))
     return ContextDiff(
         [
@@ -71,6 +71,32 @@ def diff_tokens(before: list[int], after: list[int], old_pieces: list[str], new_
             if (a, c) != (b, d)
         ]
     )
+
+
+def _matching_lines(old: list[tuple[int, ...]], new: list[tuple[int, ...]]) -> list[tuple[int, int]]:
+    """The pairs of equal lines that keep the most tokens.
+
+    difflib takes the longest block first. In a rollout, whose turns look alike, that pairs a turn with the wrong one.
+    """
+    if len(old) * len(new) > MAX_LINE_PAIRS:
+        return []
+    codes = {line: code for code, line in enumerate(new)}
+    new_codes = np.array([codes[line] for line in new], np.int32)
+    most = np.zeros((len(old) + 1, len(new) + 1), np.int32)  # tokens that can be kept from these two lines on
+    for i in reversed(range(len(old))):
+        paired = most[i + 1, 1:] + len(old[i]) * (new_codes == codes.get(old[i], -1))
+        most[i, :-1] = np.maximum.accumulate(np.maximum(paired, most[i + 1, :-1])[::-1])[::-1]
+
+    pairs, i, j = [], 0, 0
+    while i < len(old) and j < len(new):
+        if old[i] == new[j]:
+            pairs.append((i, j))
+            i, j = i + 1, j + 1
+        elif most[i + 1, j] >= most[i, j + 1]:
+            i += 1
+        else:
+            j += 1
+    return pairs
 
 
 def _lines(ids: list[int], pieces: list[str]) -> list[tuple[int, ...]]:

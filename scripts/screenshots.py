@@ -68,8 +68,8 @@ def tour(runs: str) -> dict[str, tuple[str, str]]:
         "step": ("step?step=1", ".lanes"),
         "group": (f"groups?{step}&group={rollout['group_id']}", ".compare"),
         "replay": (f"replay?{name}&turn={rollout['turn']}", ".diff"),
-        "tokens": (f"tokens?{name}&sequence=0&colour=origin&token=61", ".chosen"),
-        "rollouts": (f"rollouts?text=fell+into&selected={rollout['trajectory_id']}", "mark"),
+        "tokens": (f"tokens?{name}&sequence=0&colour=origin&token=55", ".chosen"),
+        "rollouts": (f"rollouts?text=made+it&selected={rollout['trajectory_id']}", "mark"),
         "tools": ("tools", ".js-plotly-plot"),
     }
 

@@ -6,6 +6,7 @@ import re
 import shutil
 from urllib.parse import quote
 
+import psutil
 import pytest
 from playwright.sync_api import expect
 
@@ -28,11 +29,12 @@ def live(recorder, run):
         yield url
 
 
-@pytest.fixture(autouse=True)
-def _no_errors(page):
+@pytest.fixture
+def page(page):
+    """One on which nothing may go wrong, in Python or in JavaScript."""
     errors = []
     page.on("pageerror", lambda error: errors.append(error.stack))
-    yield
+    yield page
     assert errors == []
     assert page.get_by_test_id("stException").count() == 0
 
@@ -79,6 +81,13 @@ def test_the_path_from_a_curve_to_a_token(page, site, sample, reloads):
     expect(page.locator(".turn[data-current]")).to_contain_text("It is Lima.")
 
 
+def test_it_listens_on_loopback_only(site):
+    links = [link for child in psutil.Process().children() for link in child.net_connections()]
+    assert [link.laddr.ip for link in links if link.status == "LISTEN" and site.endswith(f":{link.laddr.port}")] == [
+        "127.0.0.1"
+    ]
+
+
 def test_one_bad_token_in_twenty_steps_is_one_click_from_the_overview(page, site, sample):
     page.goto(f"{site}/?run={sample.run}")
     page.get_by_role("link", name="trained not generated").click()
@@ -113,6 +122,7 @@ def test_a_replay_shows_cuts_images_and_compressions_and_plays(page, site, sampl
     assert len(json.loads(download.value.path().read_text())["turns"]) == 3
 
 
+@pytest.mark.long
 def test_filters_overlays_and_stale_links(page, site, sample):
     page.goto(f"{site}/rollouts?run={sample.run}")
     choose(page, "End reason", "max_turns")
@@ -144,6 +154,7 @@ def test_filters_overlays_and_stale_links(page, site, sample):
         expect(page.get_by_text(explanation)).to_be_visible()
 
 
+@pytest.mark.long
 def test_sql_runs_refuses_and_downloads_no_formula(page, site):
     page.goto(f"{site}/sql")
     page.get_by_role("link", name="The errors that the model trains on").click()
@@ -203,6 +214,7 @@ def test_a_live_run_from_empty_to_stuck_to_deleted(page, live, recorder, run):
     expect(page.get_by_text("The runs cannot be read")).to_be_visible()
 
 
+@pytest.mark.long
 def test_a_running_replay_grows_and_keeps_its_place(page, live, recorder):
     episode = Episode(recorder, step=1)
     for number in range(6):

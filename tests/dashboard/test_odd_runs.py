@@ -1,5 +1,6 @@
 """Every page, on runs in which something is missing or wrong. Streamlit's own test runner draws them."""
 
+import functools
 import json
 import math
 
@@ -16,6 +17,7 @@ from support.episodes import TOKENIZER, Episode
 from support.runs import PATIENCE, eventually, record_rollout
 
 PAGES = ("overview", "step", "groups", "rollouts", "replay", "tokens", "findings", "tools")
+long = functools.partial(pytest.param, marks=pytest.mark.long)
 
 
 def command(*arguments):
@@ -97,9 +99,9 @@ def draw(run, monkeypatch):
     [
         (empty, dict.fromkeys(PAGES[1:6], "No rollout has started yet") | {"overview": "Waiting for the first"}),
         (imported, {"replay": "Not in the source", "step": "times are not on record", "groups": "differs in turn 0"}),
-        (pruned, {"replay": "tokens and text were pruned", "tokens": "They were pruned", "rollouts": "pruned"}),
-        (damaged, {"overview": "turns.parquet is damaged", "tokens": "tokens are not on record"}),
-        (without_tokenizer, {"replay": "shown as ids", "tokens": "shown as ids"}),
+        long(pruned, {"replay": "tokens and text were pruned", "tokens": "They were pruned", "rollouts": "pruned"}),
+        long(damaged, {"overview": "turns.parquet is damaged", "tokens": "tokens are not on record"}),
+        long(without_tokenizer, {"replay": "shown as ids", "tokens": "shown as ids"}),
         (lost_and_stepless, {"step": "No step", "replay": "Ended: lost", "rollouts": "3 rollouts"}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

@@ -54,6 +54,7 @@ def test_a_large_result_is_cut_and_says_so(sandbox):
         "DROP VIEW turns",
         "DELETE FROM live.turns",
         "",
+        "FROM duckdb_settings()",
     ],
 )
 def test_it_refuses(sandbox, sample, secret, query):
@@ -72,7 +73,7 @@ def test_duckdb_itself_is_locked_too(sample, secret):
             connection.execute(query)
 
 
-def test_it_outlives_its_time_limit_and_follows_the_runs(recorder, run):
+def test_it_outlives_its_time_limit_and_follows_the_run(recorder, run):
     def count():
         return sandbox.run("SELECT count(*) FROM trajectories").rows[0][0]
 
@@ -84,7 +85,14 @@ def test_it_outlives_its_time_limit_and_follows_the_runs(recorder, run):
     record_rollout(recorder)
     recorder.close()
     assert count() == 1
+    sandbox.close()
+
+
+@pytest.mark.long
+def test_it_finds_a_run_that_starts_later(recorder, run):
+    sandbox = Sandbox(run.parent)
+    assert sandbox.run("FROM trajectories").rows == []
     with Recorder(run.with_name("another")) as other:
         record_rollout(other)
-    eventually(lambda: count() == 2)
+    eventually(lambda: sandbox.run("FROM trajectories").rows)
     sandbox.close()

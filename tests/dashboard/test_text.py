@@ -63,6 +63,16 @@ def test_a_diff_accounts_for_every_token(before, after):
     assert all(stretch.before == stretch.after for stretch in diff.stretches if stretch.is_kept)
 
 
+def test_a_sliding_window_changes_only_the_results_though_its_turns_look_alike():
+    def context(*results):
+        return [ord(c) for result in results for c in f"call\nmove right\n<result>\n{result}\n</result>\n"]
+
+    before, after = [*context("A1", "B2"), *map(ord, "call\nmove right\n")], context("gone", "gone", "C3")
+    diff = diff_tokens(before, after, [*map(chr, before)], [*map(chr, after)])
+    changes = [(stretch.before, stretch.after) for stretch in diff.stretches if not stretch.is_kept]
+    assert changes == [("A1", "gone"), ("B2", "gone"), ("", "<result>\nC3\n</result>\n")]
+
+
 @given(st.lists(st.text("a./~0", min_size=1), min_size=1, max_size=3))
 def test_a_key_names_its_own_path(path):
     _, pointer = parse_key(name_key("tool", tuple(path)))
