@@ -47,7 +47,7 @@ class Operation(Generic[RowT]):
         # Where the work runs, for the watchdog.
         self.thread_id = threading.get_ident()
         loop = asyncio._get_running_loop()
-        self.task: asyncio.Task[Any] | None = loop and asyncio.current_task(loop)
+        self.task: asyncio.Task[Any] | None = asyncio.current_task(loop) if loop else None
         # What to show while it is slow.
         self.server: str | None = None
         self.progress: str | None = None

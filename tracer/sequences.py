@@ -1,6 +1,6 @@
 """A training sequence as its difference from the turns, where nearly all of its tokens already are.
 
-The encoding loses nothing. It also reduces a sequence to a few numbers for each turn, which is all that the audit reads.
+The encoding loses nothing. It also reduces a sequence to a few numbers for each turn, and the audit reads those.
 """
 
 from collections.abc import Iterable

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from rollscope.cli.common import BadInput
 from rollscope.cli.commands.ui import choose_port, port_option
+from rollscope.cli.common import BadInput
 from rollscope.queries import RunError
 from rollscope.tracer.text import printable
 

@@ -87,7 +87,7 @@ def check_loop_config(config: Any, *, takes_several: bool | None = None) -> list
 def _read_entries(path: str) -> dict[str, Any]:
     path = resolve_config_path(path)
     try:
-        entries = OmegaConf.create(read_config_text(Path(path), _PATH_KEY))
+        entries: Any = OmegaConf.create(read_config_text(Path(path), _PATH_KEY))
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid YAML: {error}") from None
     if not OmegaConf.is_list(entries) or not all(isinstance(entry, Mapping) and "name" in entry for entry in entries):
