@@ -56,6 +56,8 @@ def _turn(replay: Replay, turn: Turn, *, with_whole_prompt: bool) -> Iterator[st
         yield from _compression(replay, turn, compression)
     if with_whole_prompt and (prompt := replay.prompt_ids(turn)):
         yield from _block("whole prompt", replay.text(prompt), "cyan")
+    elif replay.is_rewritten(turn):
+        yield from _block(f"the new context, from token {turn.shared_tokens} on", replay.added_by(turn), "magenta")
     else:
         for message in new_messages(replay, turn):
             yield from _block(message.role, message.text, "cyan")

@@ -42,8 +42,7 @@ class Conversation:
 
     def _turn(self, turn: Turn) -> Element:
         replay, compressions = self.replay, self.replay.compressions_of(turn.turn)
-        is_rewritten = any(item.status == "ok" for item in compressions)
-        messages = [] if is_rewritten else new_messages(replay, turn)
+        messages = [] if replay.is_rewritten(turn) else new_messages(replay, turn)
         return el(
             "section.turn",
             self._turn_header(turn),

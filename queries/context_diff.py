@@ -42,7 +42,14 @@ def compression_diff(replay: Replay, turn: Turn) -> ContextDiff | None:
     before, after = replay.context_before(turn.turn), replay.prompt_ids(turn)
     if not before or not after:
         return None
-    return diff_tokens(before, after, replay.pieces(before), replay.pieces(after))
+    # What follows the last reply is new, however much it resembles an older result that was removed.
+    reply, pieces = replay.turns[turn.turn - 1].output_ids, replay.pieces(after)
+    ends = (end for end in range(len(after), len(reply) - 1, -1) if reply and after[end - 1] == reply[-1])
+    end = next((end for end in ends if after[end - len(reply) : end] == reply), len(after))
+    stretches = diff_tokens(before, after[:end], replay.pieces(before), pieces[:end]).stretches
+    return ContextDiff(
+        stretches + [Stretch(False, "", "".join(pieces[end:]), 0, len(after) - end)] * (end < len(after))
+    )
 
 
 def diff_tokens(before: list[int], after: list[int], old_pieces: list[str], new_pieces: list[str]) -> ContextDiff:

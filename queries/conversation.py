@@ -11,6 +11,7 @@ _HEADER = re.compile(
     r"|<start_of_turn>(\w+)\n"  # Gemma
     r"|<\|(system|user|assistant|observation)\|>\n?"  # GLM, Phi
 )
+_BARE_HEADER = re.compile(r"(?m)\n?^(system|user|assistant|tool)\n")  # what is left once special tokens are dropped
 _ENDS = r"<\|(?:im_end|eot_id|eom_id|end|endoftext|begin_of_text)\|>|<end_of_turn>|<bos>"
 _FRAME = re.compile(rf"\A(?:\n*(?:{_ENDS}))+\n?|(?:(?:{_ENDS})\n?)+\Z")
 _CALL = re.compile(r"(?s)<tool_call>.*?</tool_call>")
@@ -31,6 +32,8 @@ class Reply:
 
 def split_messages(text: str) -> list[Message]:
     headers = list(_HEADER.finditer(text))
+    if not headers and _BARE_HEADER.match(text):
+        headers = list(_BARE_HEADER.finditer(text))
     roles = ["prompt", *(header[header.lastindex or 0] for header in headers)]
     starts, stops = [0, *(header.end() for header in headers)], [*(header.start() for header in headers), len(text)]
     bodies = (_FRAME.sub("", text[start:stop]) for start, stop in zip(starts, stops, strict=True))

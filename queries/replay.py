@@ -131,6 +131,10 @@ class Replay:
         """Those that `turn` is the first to see."""
         return [compression for compression in self.compressions if compression.turn == turn]
 
+    def is_rewritten(self, turn: Turn) -> bool:
+        """Whether its new ids repeat part of the history, and so are not just what was said since the last turn."""
+        return bool(turn.new_prompt_ids) and any(item.status == "ok" for item in self.compressions_of(turn.turn))
+
     def context_before(self, turn: int) -> list[int] | None:
         """The previous turn's prompt and output, or None if an earlier turn is not on record."""
         earlier = [other for other in self.turns if other.turn < turn]

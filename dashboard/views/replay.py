@@ -57,7 +57,7 @@ def _summary(replay: Replay) -> Content:
         el(".card", parts.figures(figures)),
         replay.pruned
         and parts.notice("quiet", "Its tokens and text were pruned.", "The numbers, times and errors are left."),
-        replay.imported and parts.notice("quiet", replay.imported),
+        replay.imported and el(".notice", replay.imported),
         replay.speller is None
         and any(turn.new_prompt_ids for turn in replay.turns)
         and parts.notice("quiet", "This run has no readable tokenizer, so tokens are shown as ids."),

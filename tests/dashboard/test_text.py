@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from rollscope.cli import main
-from rollscope.queries import load_replay
+from rollscope.queries import Store, load_replay
 from rollscope.queries.context_diff import compression_diff, diff_tokens
 from rollscope.queries.conversation import Message, Reply, new_messages, read_reply, split_messages
 from rollscope.queries.metadata import name_key, parse_key
 from rollscope.queries.spelling import Speller
 from rollscope.tracer.vocabulary import Vocabulary
-from support.episodes import TOKENIZER, Episode
+from support.episodes import TOKENIZER, Episode, ids
 
 
 def sentencepiece_tokenizer():
@@ -63,14 +63,21 @@ def test_a_diff_accounts_for_every_token(before, after):
     assert all(stretch.before == stretch.after for stretch in diff.stretches if stretch.is_kept)
 
 
-def test_a_sliding_window_changes_only_the_results_though_its_turns_look_alike():
+def test_a_sliding_window_changes_only_the_results_though_its_turns_look_alike(recorder, run):
     def context(*results):
-        return [ord(c) for result in results for c in f"call\nmove right\n<result>\n{result}\n</result>\n"]
+        return ids("".join(f"move right<|im_end|>\n<result>\n{result}\n</result>\n" for result in results))
 
-    before, after = [*context("A1", "B2"), *map(ord, "call\nmove right\n")], context("gone", "gone", "C3")
-    diff = diff_tokens(before, after, [*map(chr, before)], [*map(chr, after)])
-    changes = [(stretch.before, stretch.after) for stretch in diff.stretches if not stretch.is_kept]
-    assert changes == [("A1", "gone"), ("B2", "gone"), ("", "<result>\nC3\n</result>\n")]
+    lakes = ["..P.\n.O.O\n...O\nA1", "....\n.O.O\n..PO\nB2", "....\n.O.O\n..PO\nC3"]
+    with recorder.trajectory("agent") as trajectory:
+        with trajectory.turn(context(*lakes[:2])) as turn:
+            turn.generated(ids("move right<|im_end|>"))
+        trajectory.turn(context("gone", "gone", lakes[2])).end()
+    recorder.flush()
+    replay = load_replay(Store(run), trajectory.id)
+    changes = [
+        (each.before, each.after) for each in compression_diff(replay, replay.turns[1]).stretches if not each.is_kept
+    ]
+    assert changes == [(lakes[0], "gone"), (lakes[1], "gone"), ("", f"\n<result>\n{lakes[2]}\n</result>\n")]
 
 
 @given(st.lists(st.text("a./~0", min_size=1), min_size=1, max_size=3))
@@ -85,6 +92,7 @@ def test_a_key_names_its_own_path(path):
         "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi\n<|im_end|>\n<|im_start|>assistant\n",
         "<|begin_of_text|><|start_header_id|>system<|end_header_id|>\n\nBe brief.<|eot_id|>"
         "<|start_header_id|>user<|end_header_id|>\n\nHi\n<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
+        "system\nBe brief.\nuser\nHi\n\nassistant\n",  # as in verl's dumps
         "<bos><start_of_turn>system\nBe brief.<end_of_turn>\n<start_of_turn>user\nHi\n<end_of_turn>\n"
         "<start_of_turn>model\n",
     ],
