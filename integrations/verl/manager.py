@@ -20,6 +20,7 @@ from rollscope.integrations.verl.shipping import start_shipping
 from rollscope.integrations.verl.sidecars import start_sidecars
 from rollscope.integrations.verl.worker import TracedAgentLoopWorker, numbered_rollouts
 from rollscope.integrations.vllm import parser_plugin
+from rollscope.integrations.vllm.logs import keep_warnings_visible
 from rollscope.tracer.losses import logger
 
 
@@ -48,6 +49,7 @@ async def start_recorded_workers(original: Wrapper, manager: Any, /, *args: Any,
         await original(manager, *args, **kwargs)
         return
 
+    keep_warnings_visible()
     for warning in check_job(manager.config):
         logger.warning("rollscope: %s", warning)
     config = manager.config = copy.deepcopy(manager.config)

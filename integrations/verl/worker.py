@@ -17,6 +17,7 @@ from rollscope.integrations.verl.options import create_run
 from rollscope.integrations.verl.rollout import JobRecorder, current_rollout, trace_client
 from rollscope.integrations.verl.scorer_stacks import ScorerStacks
 from rollscope.integrations.verl.tool_config import accept_mcp_entries
+from rollscope.integrations.vllm.logs import keep_warnings_visible
 from rollscope.tracer.secrets import register_settings
 
 _ROLLOUT_N = "__rollscope_rollout_n__"
@@ -37,6 +38,7 @@ class TracedAgentLoopWorker(AgentLoopWorker):
         super().__init__(config, *args, **kwargs)
         for tool in versions.tools_of(self):
             register_settings(getattr(tool, "config", None))
+        keep_warnings_visible()
         self._job = JobRecorder(config, self.tokenizer)
         self.recorder = self._job.recorder
         self._scorer_stacks = ScorerStacks(self.reward_loop_worker_handles)

@@ -17,7 +17,7 @@ from rollscope.integrations.vllm import parser_plugin
 from rollscope.integrations.vllm.parser_plugin import ENGINE_KWARGS
 from support import vllm_stand_in
 from support.any_verl import LOCAL_RAY
-from support.runs import one
+from support.runs import one, python
 
 needs_vllm = pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed.")
 TESTS = Path(__file__).parents[2]
@@ -106,3 +106,16 @@ async def test_with_no_plugin_the_server_class_is_verls_own():
     replica = SimpleNamespace(config={"engine_kwargs": {"vllm": {"tool_call_parser": "hermes"}}}, server_class=object())
     verls_own = replica.server_class
     assert await parser_plugin._launch_servers(launch, replica) is verls_own
+
+
+def test_warnings_get_past_a_root_logger_that_vllm_has_quietened():
+    source = """
+        import logging
+        from rollscope.integrations.vllm.logs import keep_warnings_visible, logger
+        logging.basicConfig(format="%(message)s", level=logging.ERROR)
+        logging.root.handlers[0].setLevel(logging.ERROR)
+        keep_warnings_visible()
+        logger.warning("a warning")
+        logger.error("an error")
+    """
+    assert python(source, stderr=subprocess.PIPE).communicate()[1] == "a warning\nan error\n"
