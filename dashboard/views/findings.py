@@ -32,7 +32,8 @@ def show() -> None:
     reading = parts.progress_note(len(found.by_step), found.total_steps)
     if not groups:
         raise NothingToShow(
-            "Nothing found so far." if reading else "Nothing found.", reading or "Every check has passed."
+            "Nothing found so far." if reading else "Nothing found.",
+            reading or "No check found anything in what is on record.",
         )
     left_out = len(groups) > SHOWN_GROUPS and f"The first {SHOWN_GROUPS} of {len(groups):,} causes"
     summary = finding_parts.summary(run, groups[:SHOWN_GROUPS], step=step, with_advice=True)
