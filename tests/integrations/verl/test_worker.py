@@ -339,6 +339,7 @@ async def test_a_stock_worker_beside_a_traced_one_records_nothing(config, model,
 async def test_a_bug_in_the_recorder_is_counted_and_training_does_not_notice(config, model, run, monkeypatch, caplog):
     expected = await stock_worker(config, ScriptedServer(model, SCRIPT)).generate_sequences(make_batch(SCRIPT))
     monkeypatch.delenv("ROLLSCOPE_STRICT")
+    caplog.handler.setLevel(0)  # An earlier test may have imported vLLM, which raises it.
     worker = traced_worker(config, ScriptedServer(model, SCRIPT))
     monkeypatch.setattr(raw, "dump", lambda *_: 1 / 0)
 
