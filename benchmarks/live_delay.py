@@ -22,6 +22,7 @@ def main():
             record_rollout(recorder)
             page.wait_for_function("text => document.body.innerText.includes(text)", arg=f"{count} of {count} rollouts")
             delays.append(time.monotonic() - started)
+            page.wait_for_selector(".js-plotly-plot .trace")  # The browser stands still while it first loads plotly.
     del delays[0]  # It includes loading the page.
     print(
         f"From record to screen, {RECORDS} times: median {statistics.median(delays):.2f} s, worst {max(delays):.2f} s"

@@ -13,7 +13,7 @@ from rollscope.dashboard.data import current_store
 from rollscope.queries import QueryError, RunError, Store, stuck_calls
 
 TICK_SECONDS = 1.0
-REST = 2  # A page that is slow to draw is left alone for this multiple of that time.
+SLOW_SECONDS = 0.75  # A page that takes longer to draw sits out a tick.
 
 
 @dataclass
@@ -31,7 +31,7 @@ def page() -> Iterator[None]:
     yield
     # A tick that crosses a change of address on the way here brings the old address back for a moment.
     redraw_on_change(st.query_params.to_dict)
-    watch.rests_until = time.monotonic() + REST * min(time.monotonic() - started, TICK_SECONDS)
+    watch.rests_until = time.monotonic() + TICK_SECONDS * (time.monotonic() - started > SLOW_SECONDS)
 
 
 def redraw_on_change(probe: Callable[[], object]) -> None:
