@@ -52,13 +52,16 @@ class Ledger:
         """Record that a call runs. A loop that calls tools by itself does not say which `parsed` call this is."""
         matches = [position for position, call in self._waiting.items() if call is parsed]
         matches = matches or [position for position, call in self._waiting.items() if call.name == name]
-        matches.sort(key=lambda position: not _has_arguments(self._waiting[position], arguments))
+        if len(matches) > 1:
+            matches.sort(key=lambda position: not _has_arguments(self._waiting[position], arguments))
         if matches:
             del self._waiting[matches[0]]
         return self._open(name, arguments, matches[0] if matches else self._next_position())
 
     def settle(self, reason: str) -> None:
         """Record the calls that are still waiting as never run."""
+        if not self._waiting:
+            return
         # A loop may have recorded a call through the tracer's own API.
         by_the_loop = [call.row.tool for call in self._trajectory.calls_this_turn if call not in self._accounted]
         waiting, self._waiting = self._waiting, {}
