@@ -8,7 +8,7 @@ demo: .venv/.demo
 	$(BIN)/rollscope demo $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-quick: .venv/.dev
 	$(BIN)/pytest -m "not slow and not long" $(ARGS)
