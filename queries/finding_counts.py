@@ -3,20 +3,16 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from importlib import resources
 from typing import Any
 
 import duckdb
 
 from rollscope.queries.by_step import Answers, Step, gather, known_rows, newest_first, steps_of_page
-from rollscope.queries.findings import SEVERITIES, Finding, FindingGroup
+from rollscope.queries.findings import KINDS, SEVERITIES, Finding, FindingGroup, kinds_of
 from rollscope.queries.replay import Replay
-from rollscope.queries.store import Store, read_sql
+from rollscope.queries.store import CHECKS, Store
 
 AUDITED_AT_ONCE = 2500  # rollouts
-CHECKS = sorted(
-    file.name.removesuffix(".sql") for file in (resources.files("rollscope.queries") / "sql/findings").iterdir()
-)
 
 
 def stream_findings(store: Store, run: str, steps: list[Step], checks: Iterable[str] = CHECKS) -> Iterator[Finding]:
@@ -70,13 +66,16 @@ def findings_by_step(
 
 
 def finding_kinds(store: Store, run: str) -> list[str]:
-    """Each check's own kind, and any others that have been found so far. It runs no check."""
-    found = {group.kind for group in known_rows(store, run, "findings")}
-    return sorted(found | {check for check in CHECKS if _can_report(check, check)} - {"recorder_loss"})
+    """Those that a step can have. It runs no check."""
+    return sorted({group.kind for group in known_rows(store, run, "findings")} | set(KINDS) - {"recorder_loss"})
 
 
-def _can_report(check: str, kind: str) -> bool:
-    return f"'{kind}'" in read_sql(f"findings/{check}")
+def summarise(store: Store, run: str, steps: Iterable[Step] | None = None) -> list[FindingGroup]:
+    """Every finding of these steps, or of the whole run with the recorder's losses."""
+    losses = [] if steps is not None else _run_check(store, run, "recorder_loss", [None])
+    losses = [loss for loss in losses if loss.run == run]
+    groups = [FindingGroup(loss.kind, loss.severity, loss.signature, 1, 0, {}, loss) for loss in losses]
+    return combine([*findings_by_step(store, run, steps=steps).rows, *groups])
 
 
 def combine(groups: Iterable[FindingGroup]) -> list[FindingGroup]:
@@ -110,7 +109,7 @@ def latest_findings(store: Store, run: str, groups: list[FindingGroup], *, offse
 
 def findings_of_kind(store: Store, run: str, kind: str, steps: Iterable[Step]) -> Answers[Finding]:
     def compute(batch: list[Step]) -> list[tuple[Step, Finding]]:
-        checks = [check for check in CHECKS if _can_report(check, kind) or kind == "unchecked"]
+        checks = [check for check in CHECKS if kind in kinds_of(check) or kind == "unchecked"]
         found = (finding for finding in stream_findings(store, run, batch, checks) if finding.kind == kind)
         return [(finding.step, finding) for finding in sorted(found, key=_order)]
 

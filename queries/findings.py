@@ -1,9 +1,9 @@
 """What is worth a look in a run. Each kind of finding is a file in sql/findings/. See docs/findings.md."""
 
-from collections.abc import Iterable
+import re
 from dataclasses import dataclass
 
-from rollscope.queries.store import Store
+from rollscope.queries.store import CHECKS, read_sql
 
 SEVERITIES = ("error", "warning", "info")
 
@@ -52,23 +52,10 @@ class FindingGroup:
         return self.example.advice
 
 
-def list_findings(
-    store: Store,
-    run: str,
-    *,
-    step: int | None = None,
-    trajectory_id: str | None = None,
-    kind: str | None = None,
-    limit: int | None = None,
-) -> list[Finding]:
-    """The most severe first, and then the newest."""
-    return store.fetch("findings_list", Finding, run=run, step=step, id=trajectory_id, kind=kind, limit=limit)
+def kinds_of(check: str) -> list[str]:
+    """What a check can report: the names that it selects after its severity, as `kind`."""
+    selected = re.findall(r"(?s)AS severity,(.*?)AS kind", read_sql(f"findings/{check}"))
+    return re.findall(r"'([a-z]+(?:_[a-z]+)+)'", selected[0])
 
 
-def summarise(store: Store, run: str, steps: Iterable[int | None] | None = None) -> list[FindingGroup]:
-    """The most severe first, and then the most frequent. None among `steps` stands for findings without a step."""
-    rows = store.fetch("findings_summary", dict, run=run, steps=None if steps is None else list(steps))
-    groups = [
-        FindingGroup(**row | {"by_step": row["by_step"] or {}, "example": Finding(**row["example"])}) for row in rows
-    ]
-    return sorted(groups, key=lambda g: (SEVERITIES.index(g.severity), -g.count, g.kind, g.signature or ""))
+KINDS = sorted({kind for check in CHECKS for kind in kinds_of(check)})

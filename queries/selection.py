@@ -1,11 +1,9 @@
 """Which rollouts an export takes, step by step."""
 
-import re
 from dataclasses import dataclass
-from importlib import resources
 from typing import Any
 
-from rollscope.queries.findings import SEVERITIES
+from rollscope.queries.findings import KINDS, SEVERITIES
 from rollscope.queries.store import Store
 
 ANY_FINDING = "any"
@@ -29,10 +27,8 @@ class Selection:
 
 
 def finding_filters() -> set[str]:
-    """What `Selection.findings` can hold. The kinds are the snake-case words that the findings' SQL quotes."""
-    files = (resources.files("rollscope.queries") / "sql" / "findings").iterdir()
-    words = {word for file in files for word in re.findall(r"'([a-z]+(?:_[a-z]+)+)'", file.read_text("utf-8"))}
-    return {*words, *SEVERITIES, ANY_FINDING}
+    """What `Selection.findings` can hold."""
+    return {*KINDS, *SEVERITIES, ANY_FINDING}
 
 
 def selected_steps(store: Store, run: str, selection: Selection) -> dict[int | None, int]:

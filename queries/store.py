@@ -45,6 +45,7 @@ _FINDING_COLUMNS = (
     "run, kind, severity, step, trajectory_id, turn, detail, sequence, token, group_id, signature, advice"
 )
 _SQL = resources.files("rollscope.queries") / "sql"
+CHECKS = sorted(file.name.removesuffix(".sql") for file in (_SQL / "findings").iterdir())
 
 
 def connect(directory: str | os.PathLike[str]) -> duckdb.DuckDBPyConnection:
@@ -268,8 +269,7 @@ def read_sql(name: str) -> str:
 
 
 def _findings_view() -> str:
-    kinds = sorted(file.name.removesuffix(".sql") for file in (_SQL / "findings").iterdir())
-    union = " UNION ALL BY NAME ".join(f"({read_sql(f'findings/{kind}')})" for kind in kinds)
+    union = " UNION ALL BY NAME ".join(f"({read_sql(f'findings/{check}')})" for check in CHECKS)
     return f"CREATE VIEW findings AS SELECT {_FINDING_COLUMNS} FROM ({union})"
 
 

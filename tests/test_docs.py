@@ -13,6 +13,7 @@ from rollscope.integrations.mcp.settings import Settings
 from rollscope.integrations.verl.context_managers import ContextState, SlidingWindow, Summarizer
 from rollscope.integrations.verl.options import Options
 from rollscope.queries import connect
+from rollscope.queries.findings import KINDS
 from rollscope.tracer import raw
 from rollscope.tracer.records import TABLES
 from support.runs import tuples
@@ -37,12 +38,6 @@ def command_terms(command, name):
             yield from command_terms(command.get_command(None, member), f"{name} {member}")
 
 
-def finding_kinds():
-    for path in (ROOT / "queries/sql/findings").iterdir():
-        kinds = re.search(r"(?s)AS severity,(.*?)AS kind", path.read_text())[1]
-        yield from re.findall(r"'(\w+_\w+)'", kinds)
-
-
 def test_the_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for source in examples(page("tracer.md") + page("queries.md"), "python"):
@@ -63,7 +58,7 @@ def test_nothing_is_undocumented(recorder, run):
         "mcp.md": [f"| `{field.name}` |" for field in fields(Settings)],
         "queries.md": [f"| `{view}` |" for (view,) in tuples(run, "SHOW TABLES")],
         "storage-format.md": [*raw.TAGS, *(f"`{table}`" for table in TABLES)],
-        "findings.md": [f"`{kind}`" for kind in finding_kinds()],
+        "findings.md": [f"`{kind}`" for kind in KINDS],
         "compression.md": [
             field.name for options in (Summarizer, SlidingWindow, ContextState) for field in fields(options)
         ],

@@ -9,7 +9,8 @@ import click
 
 from rollscope.cli.common import BadInput, directory_argument, open_store
 from rollscope.queries import QueryError
-from rollscope.queries.findings import SEVERITIES, FindingGroup, summarise
+from rollscope.queries.finding_counts import summarise
+from rollscope.queries.findings import SEVERITIES, FindingGroup
 from rollscope.tracer.text import one_line
 
 SHOWN_STEPS = 12

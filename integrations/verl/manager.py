@@ -13,12 +13,13 @@ from rollscope.integrations.actors import extend_actor
 from rollscope.integrations.errors import ConfigError
 from rollscope.integrations.verl import contract, trainer_hooks, versions
 from rollscope.integrations.verl.context_config import check_loop_config
+from rollscope.integrations.verl.numbering import numbered_rollouts
 from rollscope.integrations.verl.options import TRAINER_KEY, pin_directory
 from rollscope.integrations.verl.patching import Wrapper
 from rollscope.integrations.verl.rollout import JobRecorder
 from rollscope.integrations.verl.shipping import start_shipping
 from rollscope.integrations.verl.sidecars import start_sidecars
-from rollscope.integrations.verl.worker import TracedAgentLoopWorker, numbered_rollouts
+from rollscope.integrations.verl.worker import TracedAgentLoopWorker
 from rollscope.integrations.vllm import parser_plugin
 from rollscope.integrations.vllm.logs import keep_warnings_visible
 from rollscope.tracer.losses import logger

@@ -4,19 +4,16 @@ import functools
 import inspect
 import sys
 import threading
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from rollscope.integrations.verl.numbering import ROLLOUT_N, numbered_rollouts, places_in_group
 from rollscope.tracer import Recorder
 
 _LEGACY, _V1_UTILS = "verl.trainer.ppo.ray_trainer", "verl.trainer.ppo.v1.utils"
 _V1_TRAINERS = ("verl.trainer.ppo.v1.trainer_base", "verl.trainer.main_ppo_sync")
-_ROLLOUT_N = "__rollscope_rollout_n__"
 _TENSORS = ("response_mask", "advantages", "old_log_probs", "rollout_log_probs", "token_level_scores")
 
 MAX_WAITING_STEPS = 2
@@ -145,7 +142,7 @@ def _compute_for_legacy(writer: _StepWriter, trainer: Any, original: Any, /, *ar
         groups, order, writer.order = list(map(str, data.non_tensor_batch["uid"])), writer.order, {}
         keys: list[RowKey | None] = [
             RowKey(group, order[group][place] if group in order else place, 0)
-            for group, place in zip(groups, _places(groups), strict=True)
+            for group, place in zip(groups, places_in_group(groups), strict=True)
         ]
         writer.submit(trainer, data, keys)
     return data
@@ -155,28 +152,14 @@ def _balance_batch(
     writer: _StepWriter, _: Any, original: Any, trainer: Any, batch: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """A legacy row says only which group it is in. Its place in the group is its number, until this shuffles them."""
-    columns = getattr(batch, "non_tensor_batch", {})
-    if "uid" not in columns:
+    if "uid" not in getattr(batch, "non_tensor_batch", ()):
         return original(trainer, batch, *args, **kwargs)
-    columns[_ROLLOUT_N] = np.array(_places(map(str, columns["uid"])))
-    try:
-        return original(trainer, batch, *args, **kwargs)
-    finally:
-        numbers, order = batch.non_tensor_batch.pop(_ROLLOUT_N, ()), defaultdict(list)
-        columns.pop(_ROLLOUT_N, None)
-        for group, number in zip(batch.non_tensor_batch["uid"], numbers, strict=False):
-            order[str(group)].append(int(number))
-        writer.order = dict(order)
-
-
-def _places(groups: Iterable[str]) -> list[int]:
-    """For each row, how many of its group come before it."""
-    seen: Counter[str] = Counter()
-    places = []
-    for group in groups:
-        places.append(seen[group])
-        seen[group] += 1
-    return places
+    with numbered_rollouts(batch):
+        outcome = original(trainer, batch, *args, **kwargs)
+        columns, writer.order = batch.non_tensor_batch, {}
+        for group, number in zip(columns["uid"], columns.get(ROLLOUT_N, ()), strict=False):
+            writer.order.setdefault(str(group), []).append(int(number))
+    return outcome
 
 
 def _numbers(tensor: Any) -> Any:

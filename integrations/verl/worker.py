@@ -1,18 +1,15 @@
 """verl's agent-loop worker, recorded. Only the worker knows a rollout's identity and reward."""
 
 import weakref
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import ray
 from verl import DataProto
 from verl.experimental.agent_loop import AgentLoopWorker
 
 from rollscope.integrations.verl import hooks, versions
 from rollscope.integrations.verl.context_config import register_loops
+from rollscope.integrations.verl.numbering import ROLLOUT_N, numbered_rollouts
 from rollscope.integrations.verl.options import create_run
 from rollscope.integrations.verl.rollout import JobRecorder, current_rollout, trace_client
 from rollscope.integrations.verl.scorer_stacks import ScorerStacks
@@ -20,7 +17,6 @@ from rollscope.integrations.verl.tool_config import accept_mcp_entries
 from rollscope.integrations.vllm.logs import keep_warnings_visible
 from rollscope.tracer.secrets import register_settings
 
-_ROLLOUT_N = "__rollscope_rollout_n__"
 _NO_STEP = -1  # what verl gives a batch that names none
 
 
@@ -63,7 +59,7 @@ class TracedAgentLoopWorker(AgentLoopWorker):
         self.recorder.expect(len(batch), step=step, validate=meta.get("validate", False))
         with numbered_rollouts(batch):
             output = await super().generate_sequences(batch)
-        output.non_tensor_batch.pop(_ROLLOUT_N, None)
+        output.non_tensor_batch.pop(ROLLOUT_N, None)
         return output
 
     def _step(self, given: Any, uid: object) -> Any:
@@ -71,7 +67,7 @@ class TracedAgentLoopWorker(AgentLoopWorker):
 
     async def _run_agent_loop(self, sampling_params: dict[str, Any], trajectory: dict[str, Any], **kwargs: Any) -> Any:
         # On V1, verl's own rollout_n is 0 for every rollout.
-        rollout_n = kwargs.pop(_ROLLOUT_N, kwargs.get("session_id", trajectory["rollout_n"]))
+        rollout_n = kwargs.pop(ROLLOUT_N, kwargs.get("session_id", trajectory["rollout_n"]))
         step = self._step(trajectory["step"], kwargs.get("uid"))
         validate, index = trajectory["validate"], trajectory["sample_index"]
         with self._job.rollout(
@@ -103,23 +99,3 @@ class TracedAgentLoopWorker(AgentLoopWorker):
             extras = final.extra_fields.get("reward_extra_info")
             reward.scored(final.reward_score, reward_extra_info=extras)
             rollout.trajectory.note(reward_extra_info=extras)
-
-
-@contextmanager
-def numbered_rollouts(batch: Any) -> Iterator[None]:
-    """Give each row its number within its group for a while. verl's own count restarts in each worker's chunk."""
-    columns = batch.non_tensor_batch
-    groups = columns.get("uid", columns.get("index"))
-    if _ROLLOUT_N in columns or groups is None:
-        yield
-        return
-    seen: Counter[str] = Counter()
-    numbers = []
-    for group in map(str, groups):
-        numbers.append(seen[group])
-        seen[group] += 1
-    columns[_ROLLOUT_N] = np.array(numbers)
-    try:
-        yield
-    finally:
-        columns.pop(_ROLLOUT_N, None)

@@ -9,7 +9,6 @@ import pytest
 
 from rollscope.queries import Store, finding_counts, groups, load_replay, metadata, overview, tools
 from rollscope.queries.by_step import gather
-from rollscope.queries.findings import summarise
 from rollscope.queries.rollouts import RolloutFilter, find_rollouts
 from rollscope.queries.timeline import load_timeline
 from support.episodes import Episode
@@ -121,12 +120,13 @@ def test_curves_keep_validation_apart(sample):
     }
 
 
-def test_findings_kept_by_step_add_up_to_the_summary(sample):
-    def essentials(found):
-        return [(g.kind, g.severity, g.signature, g.count, g.rollouts, g.by_step) for g in found]
-
-    combined = finding_counts.combine(finding_counts.findings_by_step(sample.store, sample.run).rows)
-    assert essentials(combined) == essentials(summarise(sample.store, sample.run))
+def test_findings_kept_by_step_add_up_to_the_view(sample):
+    combined = finding_counts.summarise(sample.store, sample.run)
+    query = """SELECT kind, signature, count(*), count(DISTINCT trajectory_id), histogram(step) FROM findings
+               WHERE run = ? GROUP BY ALL"""
+    in_the_view = sample.store.connection.cursor().execute(query, [sample.run]).fetchall()
+    found = [(group.kind, group.signature, group.count, group.rollouts, group.by_step) for group in combined]
+    assert sorted(found, key=repr) == sorted(in_the_view, key=repr)
     failed = [group for group in combined if group.kind == "failed_call"]
     page = finding_counts.latest_findings(sample.store, sample.run, failed, offset=3, limit=2)
     assert [finding.step for finding in page] == [17, 16]

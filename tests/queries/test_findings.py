@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from rollscope.cli import main
 from rollscope.queries import Store
-from rollscope.queries.findings import list_findings, summarise
+from rollscope.queries.finding_counts import summarise
 from rollscope.tracer import Recorder
 from support.runs import byte_tokenizer, flush, record_rollout, tuples
 
@@ -168,8 +168,8 @@ def test_the_command_summarises_by_step_and_exits_1_on_an_error(recorder, run):
     assert [(group["kind"], group["count"]) for group in json.loads(findings("--json", "--step", "2").output)] == [
         ("invalid_reward", 2)
     ]
-    (only,) = list_findings(Store(run), "project/experiment", trajectory_id=broken[0].id)
-    assert only.detail == "The reward is nan"
+    recorder.losses.add("something was lost", 3)
+    assert "3 x something was lost" in findings().output
 
 
 def test_every_finding_says_what_to_do():

@@ -1,7 +1,7 @@
 -- verl turns these into plain text, or into nothing, and trains on.
 SELECT
     run, step, trajectory_id, turn, 'warning' AS severity,
-    CASE status WHEN 'unknown_tool' THEN status WHEN 'malformed' THEN 'malformed_call' WHEN 'dropped' THEN 'dropped_call'
+    CASE status WHEN 'unknown_tool' THEN 'unknown_tool' WHEN 'malformed' THEN 'malformed_call' WHEN 'dropped' THEN 'dropped_call'
         ELSE 'failed_call' END AS kind,
     concat_ws(': ', tool, error) AS detail, audit.signature(detail) AS signature,
     CASE status
