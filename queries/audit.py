@@ -54,8 +54,9 @@ def trained_sequences(store: Store, run: str, trajectory_id: str) -> list[Traine
         ids, offset = row["prompt_ids"] + row["response_ids"], len(row["prompt_ids"])
         place = functools.partial(_place, offset, len(ids))
         mask = [0] * offset + place(row["response_mask"])[offset:]
+        edges = [offset + edge for edge in row["trained_edges"] or ()]
         trainer_logprobs, advantages = (
-            [value if is_trained else None for value, is_trained in zip(place(values), mask, strict=True)]
+            [value if bisect_right(edges, index) % 2 else None for index, value in enumerate(place(values))]
             for values in (row["trainer_logprobs"], row["advantages"] or [row["advantage"]] * len(ids))
         )
         origins = _origins(ids, mask, row["matched"] or [], turns, vocabulary)

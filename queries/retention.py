@@ -101,7 +101,10 @@ class Pruner:
 
     def _plan_run(self, run: str, wanted_bytes: float) -> Plan:
         follower, plan = self._store.runs[run], Plan(run)
-        steps = sorted(self._store.step_versions(run), key=lambda step: -math.inf if step is None else step)
+        # A job that starts over, or resumes from an early checkpoint, has lower steps than the one before it.
+        started_at = max((status.started_at for status in follower.writers.values()), default=0.0)
+        latest = follower.index.steps_of({name for name, s in follower.writers.items() if s.heard_at >= started_at})
+        steps = sorted(self._store.step_versions(run), key=lambda step: (step is not None, step in latest, step))
         is_live = any(follower.state_of(writer) in ("alive", "silent") for writer in follower.writers)
         numbered = [step for step in steps if step is not None]
         kept = set(numbered[::-1][: max(self._keep_steps, LIVE_STEPS * is_live)])

@@ -70,5 +70,8 @@ class StepIndex:
     def steps_in(self, segments: set[SegmentId]) -> set[Step]:
         return {step for step, holders in self._segments.items() if not holders.isdisjoint(segments)}
 
+    def steps_of(self, writers: set[str]) -> set[Step]:
+        return {step for step, holders in self._segments.items() if any(held.writer in writers for held in holders)}
+
     def _segments_of(self, steps: set[Step]) -> set[SegmentId]:
         return set().union(*(self._segments[step] for step in steps))

@@ -1,5 +1,6 @@
 """Finds what became of tool results in the next prompt."""
 
+import json
 from bisect import bisect_left
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -55,7 +56,8 @@ def _copies(shown: str, prompt_text: str, results: Iterable[str]) -> int:
 
 def find_shown(result: str, prompt_text: str) -> str | None:
     """The result if it is there whole; else the stretch from its head to its tail, if one of them is there."""
-    if result.strip() in prompt_text:  # Many chat templates trim a message.
+    # Many chat templates trim a message, and gpt-oss's writes it as a JSON string.
+    if result.strip() in prompt_text or json.dumps(result, ensure_ascii=False) in prompt_text:
         return result
     lengths = range(1, len(result) + 1)
     head = bisect_left(lengths, True, key=lambda length: result[:length] not in prompt_text)

@@ -76,7 +76,7 @@ class Operation(Generic[RowT]):
         attributes = {key: value for key, value in attributes.items() if value is not None}
         self.span = self.recorder.tracer.start_span(storable(name), context, self.span_kind, attributes)
 
-    def note(self, **metadata: object) -> None:
+    def note(self, /, **metadata: object) -> None:
         """Add keys to the `metadata` column. Values are copied now, so later changes to them are not seen."""
         with self.recorder.losses.guard("metadata"):
             if metadata:

@@ -12,6 +12,8 @@ PRUNED_TEXT = "[pruned]"
 PRUNED_TAG = "$pruned"
 # Arguments, and values inside JSON, stay up to this many characters.
 SHORT = 256
+# A list of this many objects, such as a call's events or a turn's attempts, stays at any length.
+FEW_OBJECTS = 16
 
 # The other lists hold a few numbers a turn, which the audit reads.
 DROPPED = {
@@ -74,6 +76,8 @@ def _shorten(value: Any) -> Any:
         return value
     if isinstance(value, list) and len(value) <= SHORT:
         value = [_shorten(member) for member in value]
+        if len(value) <= FEW_OBJECTS and all(isinstance(member, dict) for member in value):
+            return value
     size = len(value if isinstance(value, str) else msgspec.json.encode(value))
     return {PRUNED_TAG: size} if size > SHORT or (isinstance(value, dict) and "blobs" in value) else value
 

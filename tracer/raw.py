@@ -107,7 +107,7 @@ def _untag(item: dict[str, Any]) -> Any:
             return base64.b64decode(data)
         case {"$str": _, "utf8": data}:
             return base64.b64decode(data).decode(errors="surrogatepass")
-        case {"$dict": pairs} if not any(isinstance(key, dict | list) for key, _ in pairs):
+        case {"$dict": list() as pairs} if all(type(p) is list and not isinstance(p[0], dict | list) for p in pairs):
             return dict(pairs)
     return item
 

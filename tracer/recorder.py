@@ -145,7 +145,7 @@ class Recorder:
     ) -> None:
         """Record what the trainer made of a sequence: its advantages, and its own logprobs beside the engine's.
 
-        Any process can do this. It finds the rollout by `group_id` and `rollout_n`, so no other step may use that pair.
+        Any process can do this. It is about the latest rollout with this `group_id` and `rollout_n`.
         """
         from rollscope.tracer.updates import encode_update  # Only a trainer needs numpy.
 

@@ -142,7 +142,9 @@ class UpdateRow(Row, kw_only=True, tag="updates"):
     group_id: str = ""
     rollout_n: int = 0
     sequence: int = 0
+    recorded_at: Time = None
     trained_tokens: int = 0
+    mask_edges: Ids = None  # as the sequence's, unless the trainer rejected some of its tokens
     reward: float | None = None
     advantage: float | None = None  # the mean over the trained tokens
     # These two run from the start of the response to its last trained token, and are 0 where the mask is.

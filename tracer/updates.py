@@ -1,5 +1,6 @@
 """What the trainer made of a sequence."""
 
+import time
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ def encode_update(response_mask: Any, advantages: Any, logprobs: Any, rollout_lo
     """Each argument has a value for each token of the response. Only those with mask 1 are kept."""
     is_trained = np.asarray(response_mask) != 0
     edges = mask_edges(is_trained.tobytes())
-    row = UpdateRow(trained_tokens=int(is_trained.sum()))
+    row = UpdateRow(
+        recorded_at=time.time_ns() // 1000, trained_tokens=int(is_trained.sum()), mask_edges=pack("i", edges)
+    )
     if not edges:
         return row
     is_trained = is_trained[: edges[-1]]

@@ -103,9 +103,9 @@ class CompressingAgentLoop(TracedToolAgentLoop):
 
         with self._record() as compression:
             if compression:
-                compression.note(
-                    **state.metadata | {"oldest_kept_turn": self._builder.oldest_kept_turn(state.messages)}
-                )
+                with compression.recorder.losses.guard("a context manager's metadata"):
+                    compression.note(**{str(key): value for key, value in state.metadata.items()})
+                compression.note(oldest_kept_turn=self._builder.oldest_kept_turn(state.messages))
                 compression.compressed(tokens_before=len(agent_data.prompt_ids), tokens_after=len(context.ids))
             self._closed.append(self._close_sequence(agent_data))
             self._open_sequence(agent_data, context)
@@ -114,7 +114,7 @@ class CompressingAgentLoop(TracedToolAgentLoop):
     async def _ask_manager(self, agent_data: Any) -> ContextState | None:
         answer = self.context_manager.check_and_compress(
             ContextState(
-                messages=[dict(message) for message in agent_data.messages],
+                messages=self._builder.lend(agent_data.messages),
                 prompt_messages=self._builder.prompt_messages,
                 token_count=len(agent_data.prompt_ids),
                 reply=self.tokenizer.decode(agent_data.response_ids),

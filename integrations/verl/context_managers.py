@@ -10,6 +10,9 @@ from rollscope.integrations.errors import ConfigError
 
 Message = dict[str, Any]
 
+# Of most models, Seed, Gemma 4 and gpt-oss
+_END_OF_REASONING = re.compile(r"</think>|</seed:think>|<channel\|>|<\|channel\|>(?:final|commentary)")
+
 
 @dataclass
 class ContextState:
@@ -65,7 +68,7 @@ class Summarizer(ContextManager):
         return "summary"
 
     def check_and_compress(self, state: ContextState) -> tuple[ContextState, bool]:
-        answer = state.reply.rpartition("</think>")[2]  # A draft in the reasoning is no summary.
+        answer = _END_OF_REASONING.split(state.reply)[-1]  # A draft in the reasoning is no summary.
         summaries = [match[0] for match in self._pattern.finditer(answer)]
         if not summaries:
             return state, False

@@ -35,15 +35,24 @@ class ContextBuilder:
         self._prompt = Context(
             list(agent_data.messages), agent_data.prompt_ids, 0, media, agent_data.mm_processor_output
         )
-        self._replies: list[tuple[Message, list[int]]] = []
+        self._turns = 0
+        # By the message's identity, since a parser that strips reasoning makes equal messages of different replies.
+        self._replies: dict[int, tuple[Message, list[int]]] = {}
+        self._lent: dict[int, tuple[Message, Message]] = {}  # each copy that the manager has, with its original
         self._results: list[tuple[Message, int]] = []  # with the turn that asked for each
         self.prompt_messages = len(agent_data.messages)
 
     def add_reply(self, message: Message, ids: list[int]) -> None:
-        self._replies.append((message, ids))
+        self._replies[id(message)] = message, ids
+        self._turns += 1
 
     def add_results(self, messages: list[Message]) -> None:
-        self._results += [(message, len(self._replies) - 1) for message in messages]
+        self._results += [(message, self._turns - 1) for message in messages]
+
+    def lend(self, messages: list[Message]) -> list[Message]:
+        """Copies for a manager to change. The prompt's own messages belong to the dataset's row."""
+        self._lent = {id(copy): (copy, message) for message in messages for copy in [_copy(message)]}
+        return [copy for copy, _ in self._lent.values()]
 
     def oldest_kept_turn(self, messages: list[Message]) -> int:
         """From this turn on, every result is still in `messages`."""
@@ -72,11 +81,13 @@ class ContextBuilder:
     def _find_replies(self, messages: list[Message]) -> dict[int, list[int]]:
         """The ids of the messages that are still as the model wrote them, by position."""
         start = self.prompt_messages if messages[: self.prompt_messages] == self._prompt.messages else 0
-        found, remaining = {}, self._replies
+        found = {}
         for index, message in enumerate(messages[start:], start):
-            place = next((place for place, (reply, _) in enumerate(remaining) if reply == message), None)
-            if place is not None:
-                found[index], remaining = remaining[place][1], remaining[place + 1 :]
+            _, original = self._lent.get(id(message), (None, None))
+            candidates = [self._replies[id(original)]] if id(original) in self._replies else self._replies.values()
+            if equal := [ids for reply, ids in candidates if reply == message]:
+                found[index] = equal[-1]
+        self._replies |= {id(messages[index]): (messages[index], ids) for index, ids in found.items()}
         return found
 
     async def _build_head(self, messages: list[Message]) -> Context:
@@ -97,6 +108,13 @@ class ContextBuilder:
         prompt_tokens = len(self._prompt.ids) if extends_prompt else min(len(ids), self._loop.prompt_length)
         payload = self._loop.build_sglang_video_payload(media.videos, processed)
         return Context(messages, ids, len(ids) - prompt_tokens, media, payload)
+
+
+def _copy(value: Any) -> Any:
+    """Deep, but with the same images."""
+    if isinstance(value, dict):
+        return {key: _copy(member) for key, member in value.items()}
+    return [_copy(member) for member in value] if isinstance(value, list) else value
 
 
 def _some(items: Any) -> list[Any] | None:

@@ -1,22 +1,32 @@
 -- The public views. docs/queries.md describes their columns.
 
+-- A resumed job can roll a group out again under the same id. An update is then about the latest rollout before it.
+CREATE VIEW updates AS
+SELECT
+    run, trajectory_id, rollout.step, trained.step AS trained_step, group_id, rollout_n, sequence, recorded_at,
+    trained_tokens, mask_edges, trained.reward, advantage, advantages, logprobs, divergences, worst_tokens, worst_gaps
+FROM stored.updates AS trained
+JOIN (FROM stored.trajectories WHERE status = 'ok' AND NOT validate) AS rollout USING (run, group_id, rollout_n)
+WINDOW candidates AS (PARTITION BY run, group_id, rollout_n, sequence, recorded_at)
+QUALIFY started_at IS NOT DISTINCT FROM
+    coalesce(max(started_at) FILTER (started_at <= recorded_at) OVER candidates, min(started_at) OVER candidates);
+
 CREATE VIEW trajectories AS
 SELECT
-    rollout.run, trajectory_id, step, validate, padding, rollout.group_id, sample_index, rollout.rollout_n, agent, status,
+    run, trajectory_id, step, validate, padding, group_id, sample_index, rollout_n, agent, status,
     CASE WHEN status = 'lost' THEN 'lost' ELSE end_reason END AS end_reason,
     -- With a colocated reward model, only the trainer ever sees the reward.
-    coalesce(rollout.reward, CASE WHEN status = 'ok' AND NOT validate THEN trained.reward END) AS reward,
-    CASE WHEN status = 'ok' AND NOT validate THEN trained.advantage END AS advantage,
+    coalesce(rollout.reward, trained.reward) AS reward, advantage,
     started_at, ended_at, error, traceback, metadata::JSON AS metadata, pruned, writer
 FROM stored.trajectories AS rollout
 LEFT JOIN (
     SELECT
-        run, group_id, rollout_n, arg_max(reward, sequence) AS reward,
+        run, trajectory_id, arg_max(reward, sequence) AS reward,
         CASE WHEN min(advantage) = max(advantage) THEN min(advantage) ELSE weighted_avg(advantage, trained_tokens) END
             AS advantage
-    FROM stored.updates
-    GROUP BY run, group_id, rollout_n
-) AS trained USING (run, group_id, rollout_n);
+    FROM updates
+    GROUP BY run, trajectory_id
+) AS trained USING (run, trajectory_id);
 
 CREATE VIEW turns AS
 SELECT
@@ -77,13 +87,6 @@ FROM stored.sequences;
 
 CREATE VIEW sequences AS
 #include sequences;
-
-CREATE VIEW updates AS
-SELECT
-    run, trajectory_id, rollout.step, trained.step AS trained_step, group_id, rollout_n, sequence, trained_tokens,
-    trained.reward, advantage, advantages, logprobs, divergences, worst_tokens, worst_gaps
-FROM stored.updates AS trained
-JOIN (FROM stored.trajectories WHERE status = 'ok' AND NOT validate) AS rollout USING (run, group_id, rollout_n);
 
 CREATE VIEW spans AS
 SELECT

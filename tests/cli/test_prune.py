@@ -18,11 +18,11 @@ from hypothesis import strategies as st
 from rollscope.cli import main
 from rollscope.queries import QueryError, Store, connect, load_replay
 from rollscope.queries.retention import Pruner, size_of
-from rollscope.tracer import Recorder, payload, pruning
+from rollscope.tracer import Recorder, payload, pruning, raw
 from rollscope.tracer.layout import RunDirectory
 from rollscope.tracer.records import TABLES
 from rollscope.tracer.tables import schema
-from support.runs import eventually, everything_stored, rows, tuples
+from support.runs import eventually, everything_stored, record_rollout, rows, tuples
 
 RUN = "project/experiment"
 STEPS = range(1, 5)
@@ -359,3 +359,21 @@ def test_shortened_json_keeps_every_number_that_keys_lead_to(document):
     shortened = payload.shorten_json(json.dumps(document))
     check(document, json.loads(shortened))
     assert payload.shorten_json(shortened) == shortened
+
+
+def test_a_job_that_starts_over_is_pruned_after_the_one_before_it(run):
+    for steps in ((7, 8, 9), (1, 2)):
+        with Recorder(run) as recorder:
+            for step in steps:
+                record_rollout(recorder, step=step)
+    prune(run, "--keep-steps", 3, "--yes")
+    assert tuples(run, "SELECT step FROM trajectories WHERE pruned ORDER BY step") == [(7,), (8,)]
+
+
+def test_a_few_objects_stay_countable_and_what_is_pruned_still_decodes():
+    attempts = [{"stop_reason": "aborted", "note": "x" * 200}] * 2
+    shortened = raw.decode(
+        payload.shorten_json(raw.encode({"attempts": attempts, "by_id": dict.fromkeys(range(99), "text")}))
+    )
+    assert shortened["attempts"] == attempts
+    assert list(shortened["by_id"]["$dict"]) == ["$pruned"]

@@ -4,6 +4,7 @@ import json
 import time
 from importlib import resources
 
+import pytest
 from click.testing import CliRunner
 
 from rollscope.cli import main
@@ -95,6 +96,34 @@ def test_turns_that_share_a_prompt_or_return_to_one_are_not_faults(recorder, run
         trajectory.sequence([9], [8], [1], [-3])
         trajectory.sequence([1], [2, 3, 4, 5], [1, 1, 0, 1], [-2, -2, -7, -4])
     assert tuples(run, "FROM findings") == []
+
+
+@pytest.mark.parametrize(
+    ("response", "mask", "end_reason", "tokens"),
+    [
+        ([2, 3, 4, 5, 9], [1, 1, 1, 0, 0], "answered", []),  # GLM's builder adds the closing token again, with mask 0.
+        ([2, 3, 4, 8, 9], [1, 1, 1, 0, 0], "answered", []),
+        ([2, 3, 4, 5, 9], [1, 0, 0, 0, 0], "answered", [(2,)]),
+        ([2, 3, 4, 5, 9], [0, 1, 1, 1, 0], "answered", [(1,)]),
+        ([2], [1], "response_length", []),
+        ([2], [1], "answered", [(2,)]),
+    ],
+)
+def test_how_much_of_a_reply_has_to_train(recorder, run, response, mask, end_reason, tokens):
+    with recorder.trajectory("agent") as trajectory:
+        with trajectory.turn([1]) as turn:
+            turn.generated([2, 3, 4, 5])
+        trajectory.sequence([1], response, mask)
+        trajectory.end_reason = end_reason
+    assert tuples(run, "SELECT token FROM findings") == tokens
+
+
+def test_results_that_differ_only_in_their_images_are_no_loop(recorder, run):
+    with recorder.trajectory("agent") as trajectory:
+        for screen in range(4):
+            with trajectory.tool_call("scroll", "down") as call:
+                call.returned("Scrolled.", image=[bytes([screen])])
+    assert found(run, "looping_call") == []
 
 
 def test_a_loop_whose_turns_are_not_on_record_is_not_judged(recorder, run):

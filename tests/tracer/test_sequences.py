@@ -4,8 +4,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollscope.queries import Store
+from rollscope.queries.audit import trained_sequences
 from rollscope.tracer.sequences import mask_edges
-from support.runs import one, rows, tuples
+from support.runs import flush, one, rows, tuples
 
 
 @given(st.lists(st.booleans(), max_size=20))
@@ -81,3 +83,20 @@ def test_updates_give_a_rollout_its_advantage_and_a_reward_that_only_the_trainer
         {"advantages": None, "logprobs": None},
         {"advantages": [1, 0, 2], "logprobs": [-1, 0, -2]},
     ]
+
+
+def test_a_group_that_a_resumed_job_rolls_out_again_has_its_own_updates(recorder, run):
+    for advantage in (1.0, None, -0.5):  # The second job died before it trained.
+        recorder.trajectory("agent", step=1, group_id="g", rollout_n=0).end()
+        if advantage:
+            recorder.update(step=1, group_id="g", rollout_n=0, response_mask=[1], advantages=advantage)
+    assert tuples(run, "SELECT advantage FROM trajectories ORDER BY started_at") == [(1.0,), (None,), (-0.5,)]
+
+
+def test_a_token_that_the_trainer_rejected_has_no_values(recorder, run):
+    with recorder.trajectory("agent", step=1, group_id="g", rollout_n=0) as trajectory:
+        trajectory.sequence([1], [2, 3, 4], [1, 1, 1])
+    recorder.update(step=1, group_id="g", rollout_n=0, response_mask=[1, 0, 1], advantages=0.5, logprobs=[-1, -9, -2])
+    flush()
+    (sequence,) = trained_sequences(Store(run), "project/experiment", trajectory.id)
+    assert (sequence.advantages, sequence.trainer_logprobs) == ([None, 0.5, None, 0.5], [None, -1, None, -2])

@@ -1,3 +1,4 @@
+import json
 import math
 import struct
 
@@ -83,3 +84,8 @@ def test_a_tokenizer_without_a_fast_backend_is_stored_piece_by_piece():
             return {0: "a", 2: "c"}[ids[0]]
 
     assert Vocabulary(Vocabulary.of(Slow()).serialised).decode([2, 1, 0, 7]) == "ca"
+
+
+def test_a_result_that_the_template_writes_as_json_is_whole():
+    result = 'the first line\nand a "second" one'
+    assert find_shown(result, f"<{json.dumps(result)}>") == result

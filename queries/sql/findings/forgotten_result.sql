@@ -6,7 +6,7 @@ WITH removal AS MATERIALIZED (
 ), repeat AS (
     SELECT
         run, step, trajectory_id, turn, tool,
-        lag(turn) OVER (PARTITION BY run, trajectory_id, hash(tool, arguments, result) ORDER BY turn) AS earlier
+        lag(turn) OVER (PARTITION BY run, trajectory_id, hash(tool, arguments, result, extras) ORDER BY turn) AS earlier
     FROM stored.tool_calls SEMI JOIN removal USING (run, trajectory_id)
     WHERE status = 'ok' AND result IS NOT NULL
 )

@@ -4,7 +4,7 @@ SELECT
         AS detail,
     'Unless the tool is one to poll, make its answer say what to do differently, or have the reward charge for repeats.' AS advice
 FROM (
-    SELECT run, step, trajectory_id, turn, tool, status <> 'ok' AS failed, hash(arguments, result, error) AS exchange
+    SELECT run, step, trajectory_id, turn, tool, status <> 'ok' AS failed, hash(arguments, result, extras, error) AS exchange
     FROM stored.tool_calls
     ANTI JOIN (FROM stored.trajectories WHERE pruned) USING (run, trajectory_id)
     WHERE status IN ('ok', 'error', 'timeout', 'unknown_tool') AND coalesce(error, result) IS NOT NULL

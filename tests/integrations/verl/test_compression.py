@@ -17,7 +17,7 @@ from rollscope.integrations.verl import (
     ToolSlidingWindowAgentLoop,
 )
 from rollscope.integrations.verl.context_config import LOOPS, check_loop_config
-from rollscope.integrations.verl.context_managers import SlidingWindow, Summarizer
+from rollscope.integrations.verl.context_managers import ContextState, SlidingWindow, Summarizer
 from rollscope.queries import Store
 from rollscope.queries.audit import trained_sequences
 from support.loops import KeepLastExchange, echo_tool, play
@@ -163,6 +163,36 @@ def test_the_manuals_manager_and_loops_work(model, tmp_path, config):
     assert check_loop_config(make_config(model, tmp_path, loops=entries)) == []
     for entry, defaults in zip(entries, (Summarizer(), SlidingWindow()), strict=True):
         assert {key: value for key, value in asdict(defaults).items() if value is not None}.items() <= entry.items()
+
+
+def test_a_managers_nested_edit_takes_effect_and_its_odd_metadata_is_kept(config, run):
+    class Redacting(ContextManager):
+        def check_and_compress(self, state):
+            state.messages[1]["tool_calls"][0]["function"]["arguments"]["text"] = "redacted"
+            state.metadata |= {3: "three", "self": "me"}
+            return state, True
+
+    _, server = play(CompressingAgentLoop, config, echoes(1), context_manager=Redacting())
+    assert '"text": "redacted"' in prompts(server)[1]
+    assert one(run, "SELECT metadata FROM compressions")["metadata"].items() >= {"3": "three", "self": "me"}.items()
+
+
+def test_a_kept_reply_keeps_its_own_tokens_beside_an_equal_one(config):
+    replies = [call("echo", text="a").replace(", ", "," + " " * spaces) for spaces in (1, 2, 3)]
+    _, server = play(CompressingAgentLoop, config, replies, context_manager=KeepLastExchange())
+    assert [[reply in prompt for reply in replies] for prompt in prompts(server)[2:]] == [
+        [False, True, False],
+        [False, False, True],
+    ]
+
+
+@pytest.mark.parametrize("end", ["</think>", "</seed:think>", "<channel|>", "<|end|><|channel|>final<|message|>"])
+def test_a_summary_in_any_models_reasoning_is_a_draft(end):
+    def compresses(reply):
+        messages = [{"role": "user", "content": ""}, {"role": "assistant", "content": reply}]
+        return Summarizer().check_and_compress(ContextState(messages, 1, 0, reply, 0, None))[1]
+
+    assert (compresses(f"{SUMMARY}{end}42"), compresses(f"Hm.{end}{SUMMARY}")) == (False, True)
 
 
 def _raise(state):
