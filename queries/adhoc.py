@@ -9,6 +9,7 @@ import duckdb
 from rollscope.queries.store import Store
 
 BATCH_ROWS = 1024
+CONVERTED_BYTES = 1 << 20  # at once. As Python objects they take ten times as much.
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,15 @@ def run_query(store: Store, query: str) -> Result:
 def _rows(batches: Any) -> Iterator[tuple[Any, ...]]:
     try:
         for batch in batches:
-            yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
+            yield from _converted(batch)
     except (OSError, ValueError, OverflowError) as error:  # Arrow passes DuckDB's errors on as these.
         raise duckdb.Error(str(error)) from None
+
+
+def _converted(batch: Any) -> Iterator[tuple[Any, ...]]:
+    """A few rows at a time, so that a reader who has had enough stops before the rest become Python objects."""
+    if len(batch) > 1 and batch.nbytes > CONVERTED_BYTES:
+        yield from _converted(batch.slice(0, len(batch) // 2))
+        yield from _converted(batch.slice(len(batch) // 2))
+    else:
+        yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)

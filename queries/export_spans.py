@@ -62,6 +62,20 @@ class SpanRecord(NamedTuple):
     metadata: str | None
 
 
+class ImportedRow(NamedTuple):
+    """A rollout that came from a dump."""
+
+    key: str
+    file: str
+    trajectory_id: str
+    validate: bool
+    group_id: str
+
+
+def imported_rows(store: Store, run: str, step: int | None) -> Iterator[ImportedRow]:
+    return store.stream("export/imported_rows", ImportedRow, **within(run, step))
+
+
 def span_keys(store: Store, run: str, step: int | None) -> Iterator[SpanKey]:
     return store.stream("export/span_keys", SpanKey, **within(run, step))
 

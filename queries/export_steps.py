@@ -56,6 +56,7 @@ class Flag:
 @dataclass(frozen=True)
 class TurnText:
     trajectory_id: str
+    turn: int
     tokenizer: str | None
     new_prompt_ids: list[int] | None
     output_ids: list[int] | None

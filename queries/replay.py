@@ -5,9 +5,11 @@ Metadata is JSON text, and `started_at` is in seconds since 1970. What was not r
 
 import json
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from rollscope.queries.cells import plain
+from rollscope.queries.export_masks import Masks, ShownResult, find_masks, masked_text
 from rollscope.queries.spelling import Speller, load_speller
 from rollscope.queries.store import Store
 
@@ -150,13 +152,24 @@ class Replay:
         context = self.context_before(turn.turn)
         return None if context is None else context[: turn.shared_tokens] + turn.new_prompt_ids
 
+    @cached_property
+    def masks(self) -> Masks:
+        """The credentials that its ids spell, as far as the masks in its calls give them away."""
+        added = {turn.turn: turn.new_prompt_ids for turn in self.turns}
+        results = []
+        for call in self.calls:
+            turn = 0 if call.turn is None else call.turn + 1
+            if self.speller and added.get(turn) and (text := masked_text(call.result, call.delivered)):
+                results.append(ShownResult(turn, text, self.speller.vocabulary.decode(added[turn])))
+        return find_masks(results)
+
     def text(self, ids: list[int]) -> str:
         """The ids as text, or as numbers if the run has no tokenizer."""
-        return self.speller.vocabulary.decode(ids) if self.speller else " ".join(map(str, ids))
+        return self.masks.hide(self.speller.vocabulary.decode(ids)) if self.speller else " ".join(map(str, ids))
 
     def pieces(self, ids: list[int]) -> list[str]:
         """The text of each id."""
-        return self.speller.pieces(ids) if self.speller else [f"{token} " for token in ids]
+        return self.masks.hide_in_pieces(self.speller.pieces(ids)) if self.speller else [f"{token} " for token in ids]
 
     def added_by(self, turn: Turn) -> str:
         """The part of its prompt that the previous prompt and output did not have."""

@@ -16,7 +16,7 @@ class Selection:
     steps: tuple[tuple[int, int], ...] = ()  # ranges, with both ends
     statuses: tuple[str, ...] = ()
     findings: tuple[str, ...] = ()  # kinds, severities, or ANY_FINDING for every error and warning
-    trajectories: tuple[str, ...] = ()
+    trajectories: tuple[str, ...] = ()  # ids, or their starts
 
     @property
     def takes_whole_steps(self) -> bool:
@@ -49,7 +49,7 @@ def selected_rollouts(store: Store, run: str, step: int | None, selection: Selec
         row["trajectory_id"]: row["status"]
         for row in rows
         if (not selection.statuses or row["status"] in selection.statuses)
-        and (not selection.trajectories or row["trajectory_id"] in selection.trajectories)
+        and (not selection.trajectories or row["trajectory_id"].startswith(selection.trajectories))
     }
     if not (chosen and selection.findings):
         return chosen

@@ -16,6 +16,7 @@ from rollscope.cli.progress import Progress
 from rollscope.integrations.errors import ConfigError, suggest
 from rollscope.integrations.export import following, settings
 from rollscope.queries import QueryError, RunError
+from rollscope.queries.replay import ids_starting_with
 from rollscope.queries.selection import Selection, finding_filters
 from rollscope.queries.stuck import confirm_silence
 from rollscope.tracer.sizes import parse_size
@@ -42,6 +43,12 @@ def _finding(name: str) -> str:
     return name
 
 
+def _trajectory(prefix: str) -> str:
+    if not prefix.strip():
+        raise ValueError("It is empty. Give a rollout's id, or the start of one.")
+    return prefix.strip()
+
+
 _filters = _with(
     directory_argument,
     click.option(
@@ -58,7 +65,14 @@ _filters = _with(
         metavar="KIND",
         help="Only rollouts with a finding of this kind or severity. `any` is every error and warning.",
     ),
-    click.option("--trajectory", "trajectories", multiple=True, metavar="ID", help="Only this rollout."),
+    click.option(
+        "--trajectory",
+        "trajectories",
+        multiple=True,
+        type=_trajectory,
+        metavar="ID",
+        help="Only this rollout. The start of its id is enough.",
+    ),
 )
 _service_options = _with(
     _filters,
@@ -262,6 +276,11 @@ class _Task:
                     following.follow(self.directory, export, self.plan, self.job)
             else:
                 store = open_store(self.directory)
+                for prefix in self.plan.selection.trajectories:
+                    if not ids_starting_with(store, prefix):
+                        raise BadInput(
+                            f"No rollout's id in {self.directory} starts with {prefix!r}. Check --trajectory."
+                        )
                 confirm_silence(store)
                 export.catch_up(store, is_last=True)
         finally:

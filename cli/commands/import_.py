@@ -19,20 +19,23 @@ from rollscope.tracer.text import one_line
     type=click.Choice(["train", "validation"]),
     help="What the dumps hold.  [default: inferred from their keys and their folder's name]",
 )
-def import_(paths: tuple[Path, ...], into: Path, name: str | None, kind: str | None) -> None:
+@click.option("--rootless", is_flag=True, help="Make up a root for OTLP traces that have none, instead of waiting.")
+def import_(paths: tuple[Path, ...], into: Path, name: str | None, kind: str | None, rootless: bool) -> None:
     """Read verl's rollout dumps, or OTLP JSON, into a run. Importing again adds only what is new."""
     from rollscope.integrations.importers.batch import Import, assign_runs
     from rollscope.integrations.importers.target import Target
 
     progress, validate = Progress(), None if kind is None else kind == "validation"
-    has_rollouts = has_problems = False
+    has_rollouts = has_problems = has_held = False
     try:
-        for run, files in assign_runs([path.expanduser() for path in paths], into.expanduser(), name).items():
+        runs = assign_runs([path.expanduser() for path in paths], into.expanduser(), name, progress.warn)
+        for run, files in runs.items():
             target = Target(run)
             reading = Import(target, validate=validate, warn=progress.warn, progress=progress.show)
-            reading.read(files)
+            reading.read(files, rootless=rootless)
             progress.clear()
             has_problems |= bool(reading.problems)
+            has_held |= bool(reading.held_traces)
             if target.new_spans or target.known_rollouts:
                 has_rollouts = True
                 click.echo(one_line(reading.summary()))
@@ -40,6 +43,8 @@ def import_(paths: tuple[Path, ...], into: Path, name: str | None, kind: str | N
         progress.clear()
         raise BadInput(error) from None
     if not has_rollouts:
-        raise BadInput(f"No rollout was found in {', '.join(map(str, paths))}, so nothing was written.")
+        raise BadInput(
+            f"No {'whole ' * has_held}rollout was found in {', '.join(map(str, paths))}, so nothing was written."
+        )
     if has_problems:
         raise SystemExit(1)

@@ -18,6 +18,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
 
 from rollscope.integrations.doctor.report import Report, first_cause
 from rollscope.integrations.errors import ConfigError, suggest
@@ -57,10 +58,11 @@ def compose(overrides: Sequence[str], source: Source, report: Report) -> DictCon
     finally:
         GlobalHydra.instance().clear()
 
-    known = _known_keys(config)
+    known, defaults = _known_keys(config), _keys(OmegaConf.to_container(config))
     for item in parsed:
         if item not in choices:
             _apply(item, config, known, report)
+    _check_interpolations(config, defaults, report)
     for key in sorted(_keys(OmegaConf.to_container(config)).keys() - known.keys()):
         _check_added_key(key, config, known, report)
     _check_dataclass_keys(config, known, set(known) if source == Source() else _keys_of_verls_own(), report)
@@ -124,6 +126,20 @@ def _apply(item: Any, config: DictConfig, known: dict[str, bool], report: Report
         report.add("error", "overrides", message, fix)
         if meant == key or _nearest(key, known, cutoff=0.8):
             OmegaConf.update(config, meant, item.value(), force_add=True)
+
+
+def _check_interpolations(config: DictConfig, defaults: dict[str, Any], report: Report) -> None:
+    """verl resolves them all at its start. One that fails gives way to its default, so that other checks can run."""
+    values = _keys(OmegaConf.to_container(config))
+    keys = [key for key, value in values.items() if not isinstance(value, dict) and "${" in str(value)]
+    for key in sorted(keys, key=lambda key: values[key] == defaults.get(key)):  # Overrides first: others refer to them.
+        try:
+            if OmegaConf.is_config(value := OmegaConf.select(config, key)):
+                OmegaConf.to_container(value, resolve=True)
+        except (OmegaConfBaseException, RecursionError) as error:
+            report.add("error", "overrides", f"{key}={values[key]} cannot be resolved: {first_cause(error)}")
+            default = defaults.get(key)
+            OmegaConf.update(config, key, None if default == values[key] else default, merge=False)
 
 
 def _check_added_key(key: str, config: DictConfig, known: dict[str, bool], report: Report) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from rollscope.integrations.doctor import batches, data, engine, loops, models, recording, template, tools
+from rollscope.integrations.doctor import algorithm, batches, data, engine, loops, models, recording, template, tools
 from rollscope.integrations.doctor.composition import Source, compose
 from rollscope.integrations.doctor.prompts import Prompter
 from rollscope.integrations.doctor.report import Report
@@ -33,6 +33,8 @@ def examine(overrides: Sequence[str], source: Source | None = None) -> Report:
         with report.checking("critic"):
             has_critic = models.check_critic(config, report)
         for name, check in [
+            ("algorithm", algorithm.check_estimator),
+            ("reward", algorithm.check_reward_function),
             ("engine", engine.check_engine),
             ("vllm parser", engine.check_parser_plugin),
             ("recording", recording.check_manager),

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from rollscope.queries.export_masks import LEFT_OUT, Masks
 from rollscope.tracer.secrets import mask
 from rollscope.tracer.vocabulary import Vocabulary
 
@@ -11,9 +12,15 @@ _ROLE = re.compile(r"<\|im_start\|>(\w+)\n|<\|start_header_id\|>(\w+)<\|end_head
 _CLOSERS = ("<|im_end|>", "<|eot_id|>", "<|begin_of_text|>")
 
 
-def text_of(vocabulary: Vocabulary | None, ids: list[int] | None, text: str | None) -> str | None:
+def text_of(vocabulary: Vocabulary | None, ids: list[int] | None, text: str | None, masks: Masks) -> str | None:
     """None if the run has neither the text nor a tokenizer. Unlike stored text, ids can still spell a credential."""
-    return mask(vocabulary.decode(ids)) if text is None and ids is not None and vocabulary else text
+    return masks.hide(mask(vocabulary.decode(ids))) if text is None and ids is not None and vocabulary else text
+
+
+def prompt_of(
+    vocabulary: Vocabulary | None, ids: list[int] | None, text: str | None, masks: Masks, turn: int
+) -> str | None:
+    return LEFT_OUT if masks.is_unsafe(turn) else text_of(vocabulary, ids, text, masks)
 
 
 def split_roles(prompt: str, first_role: str) -> list[tuple[str, str]]:

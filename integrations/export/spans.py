@@ -12,9 +12,10 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from rollscope.integrations.export.ledger import key_of
-from rollscope.integrations.export.messages import message, shorten, split_roles, text_of, without_closer
+from rollscope.integrations.export.messages import message, prompt_of, shorten, split_roles, text_of, without_closer
 from rollscope.queries import OpenCall, Store
 from rollscope.queries.audit import load_vocabulary
+from rollscope.queries.export_masks import LEFT_OUT, Masks, has_lost_a_mask
 from rollscope.queries.export_spans import SpanRecord
 from rollscope.tracer import raw
 
@@ -60,8 +61,17 @@ def marker_id(span_id: str) -> str:
 class SpanBuilder:
     """Builds the spans of one run."""
 
-    def __init__(self, store: Store, run: str, *, content: bool, weave: dict[str, str] | None) -> None:
-        """`weave` holds the resource attributes by which Weave finds the project."""
+    def __init__(
+        self,
+        store: Store,
+        run: str,
+        *,
+        content: bool,
+        weave: dict[str, str] | None,
+        masks: dict[str, Masks] | None = None,
+    ) -> None:
+        """`weave` holds the resource attributes by which Weave finds the project. `masks` is by rollout."""
+        self._masks = masks or {}
         self._follower, self._content, self._is_for_weave = store.runs[run], content, weave is not None
         self._vocabulary = functools.cache(functools.partial(load_vocabulary, store, run))
         ours = {"service.name": run, "rollscope.run": run}
@@ -151,15 +161,15 @@ class SpanBuilder:
         contents: Attributes = {
             "gen_ai.tool.call.arguments": record.arguments,
             "gen_ai.tool.call.result": record.result,
-            "rollscope.delivered": record.delivered,
+            "rollscope.delivered": LEFT_OUT if has_lost_a_mask(record.result, record.delivered) else record.delivered,
             "rollscope.metadata": record.metadata,
         }
-        vocabulary = self._vocabulary(record.tokenizer)
+        vocabulary, masks = self._vocabulary(record.tokenizer), self._masks.get(record.trajectory_id, Masks())
         # A turn has only the messages that it adds. Whole prompts would grow with the square of a rollout's length.
-        if prompt := text_of(vocabulary, record.new_prompt_ids, record.prompt_text):
+        if prompt := prompt_of(vocabulary, record.new_prompt_ids, record.prompt_text, masks, record.turn or 0):
             roles = split_roles(prompt, "tool" if record.turn and record.shared_tokens else "user")
             contents["gen_ai.input.messages"] = [message(role, text) for role, text in roles] or None
-        if (reply := text_of(vocabulary, record.output_ids, record.output_text)) is not None:
+        if (reply := text_of(vocabulary, record.output_ids, record.output_text, masks)) is not None:
             reason = record.stop_reason or record.end_reason or "unknown"
             contents["gen_ai.output.messages"] = [message("assistant", without_closer(reply), finish_reason=reason)]
         return {key: value for key, value in contents.items() if value is not None}

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from rollscope.integrations.export.following import Plan
-from rollscope.integrations.export.messages import shorten, text_of
+from rollscope.integrations.export.messages import prompt_of, shorten, text_of
 from rollscope.queries import Store
 from rollscope.queries.audit import load_vocabulary
+from rollscope.queries.export_masks import Masks, masks_of_step
 from rollscope.queries.export_steps import Batch, Flag, RolloutFigures, flags, rollout_figures, turn_texts
 from rollscope.queries.selection import selected_rollouts
 
@@ -45,10 +46,13 @@ def report_step(store: Store, run: str, batch: Batch, plan: Plan, samples: int) 
     }
 
     transcripts: dict[str, str] = defaultdict(str)
-    for turn in turn_texts(store, run, batch.step, [*members["flagged"], *members["sampled"]]) if plan.content else ():
-        vocabulary = load_vocabulary(store, run, turn.tokenizer)
-        for ids, text in ((turn.new_prompt_ids, turn.prompt_text), (turn.output_ids, turn.output_text)):
-            transcripts[turn.trajectory_id] += text_of(vocabulary, ids, text) or ""
+    shown = [*members["flagged"], *members["sampled"]]
+    masks = masks_of_step(store, run, batch.step, shown) if plan.content else {}
+    for turn in turn_texts(store, run, batch.step, shown) if plan.content else ():
+        vocabulary, hidden = load_vocabulary(store, run, turn.tokenizer), masks.get(turn.trajectory_id, Masks())
+        prompt = prompt_of(vocabulary, turn.new_prompt_ids, turn.prompt_text, hidden, turn.turn)
+        reply = text_of(vocabulary, turn.output_ids, turn.output_text, hidden)
+        transcripts[turn.trajectory_id] += (prompt or "") + (reply or "")
 
     def row(rollout: RolloutFigures) -> list[Any]:
         own = by_rollout[rollout.trajectory_id]

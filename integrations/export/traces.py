@@ -7,7 +7,9 @@ from rollscope.integrations.export.following import Plan
 from rollscope.integrations.export.ledger import Ledger, key_of
 from rollscope.integrations.export.sender import Sender
 from rollscope.integrations.export.spans import Draft, SpanBuilder, marker_id
+from rollscope.integrations.export.transports import routing_headers
 from rollscope.queries import OpenCall, Store, stuck_calls
+from rollscope.queries.export_masks import masks_of_step
 from rollscope.queries.export_spans import span_keys, span_records
 from rollscope.queries.selection import selected_rollouts, selected_steps
 
@@ -46,13 +48,15 @@ class TraceExport:
     def _send_step(self, store: Store, run: str, step: int | None, stuck: dict[str, OpenCall]) -> None:
         weave = self._weave and self._weave(run)
         if run not in self._ledgers:
-            destination = f"{self._sender.destination} {weave}"
+            routing = routing_headers(self._sender.destination)
+            destination = f"{self._sender.destination} {weave}" + "".join(f" {name}={value}" for name, value in routing)
             self._ledgers[run] = Ledger.open(store, run, destination, state=self._plan.state, again=self._plan.again)
         ledger = self._ledgers[run]
         due, rollouts = self._find_due(store, run, step, stuck, ledger.keys(step))
         if not due:
             return
-        builder = SpanBuilder(store, run, content=self._plan.content, weave=weave)
+        masks = masks_of_step(store, run, step, list(rollouts)) if self._plan.content else {}
+        builder = SpanBuilder(store, run, content=self._plan.content, weave=weave, masks=masks)
 
         def drafts() -> Iterator[Draft]:
             for record in span_records(store, run, step, list(rollouts), content=self._plan.content):

@@ -6,6 +6,7 @@ is taken from underneath them, and `sender.py` does the retrying.
 """
 
 import email.utils
+import json
 import logging
 import os
 import time
@@ -30,6 +31,7 @@ from rollscope.tracer.text import one_line
 
 QUOTED_CHARACTERS = 200
 _VARIABLES = "OTEL_EXPORTER_OTLP_"
+_ANSWER_FIELDS = ("partialSuccess", "partial_success")
 _UNTRUSTED = f"failed the TLS handshake. Check its scheme, or name its CA in {_VARIABLES}CERTIFICATE."
 _SLOW = f"did not answer in time ({_VARIABLES}TIMEOUT sets the seconds)"
 
@@ -184,9 +186,24 @@ def _register_credentials(destination: Destination) -> None:
     secrets.register_environment()
     secrets.register_settings(destination.endpoint)
     for name in ("HEADERS", "TRACES_HEADERS"):
-        for header, value in parse_env_headers(os.environ.get(_VARIABLES + name, ""), liberal=True).items():
-            if not any(word in header for word in ("project", "tenant", "orgid", "dataset")):
+        for header, value in _headers_in(name).items():
+            if not _is_routing(header, value):
                 secrets.register_secret(value)
+
+
+def routing_headers(destination: Destination) -> list[tuple[str, str]]:
+    """Those that choose a tenant or a project behind one endpoint."""
+    headers = _headers_in("HEADERS") | _headers_in("TRACES_HEADERS") if destination.headers is None else {}
+    return sorted((header, value) for header, value in headers.items() if _is_routing(header, value))
+
+
+def _headers_in(variable: str) -> dict[str, str]:
+    return dict(parse_env_headers(os.environ.get(_VARIABLES + variable, ""), liberal=True))
+
+
+def _is_routing(header: str, value: str) -> bool:
+    is_credential = "key" in header or secrets.is_secret(header, value)
+    return not is_credential and any(word in header for word in ("project", "tenant", "orgid", "org-id", "dataset"))
 
 
 @contextmanager
@@ -206,8 +223,11 @@ def _parse_answer(response: requests.Response) -> ExportTraceServiceResponse | N
     answer, kind, body = ExportTraceServiceResponse(), response.headers.get("content-type", ""), response.content
     if "html" in kind:
         return None
-    with suppress(DecodeError, json_format.ParseError, UnicodeDecodeError):
+    with suppress(DecodeError, json_format.ParseError, ValueError):
         if "json" in kind and body:
+            fields = json.loads(body)
+            if not isinstance(fields, dict) or (fields and fields.keys().isdisjoint(_ANSWER_FIELDS)):
+                return None
             json_format.Parse(body, answer, ignore_unknown_fields=True)
         elif body.strip().lower() != b"ok":
             answer.ParseFromString(body)

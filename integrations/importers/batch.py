@@ -27,37 +27,44 @@ _GENERIC = re.compile(rf"{_GENERIC_WORD}([-_]{_GENERIC_WORD})*", re.IGNORECASE)
 _FORMATS = "verl's rollout dumps (<step>.jsonl) or OTLP JSON"
 
 
-def _find_files(paths: Sequence[Path]) -> list[Path]:
+def _find_files(paths: Sequence[Path], warn: Callable[[str], None]) -> list[Path]:
     """A file that is named is taken whatever its name."""
     files: list[Path] = []
     for path in paths:
         if not path.exists():
             raise RunError(f"{path} does not exist. Give a file or a folder of {_FORMATS}.")
-        found = _files_in(path) if path.is_dir() else [path]
+        found = _files_in(path, warn) if path.is_dir() else [path]
         if not found:
             raise RunError(f"{path} holds no .jsonl or .json file. Give a file or a folder of {_FORMATS}.")
         files += found
     return files
 
 
-def _files_in(root: Path) -> list[Path]:
+def _files_in(root: Path, warn: Callable[[str], None]) -> list[Path]:
+    def skip(error: OSError) -> None:
+        warn(f"The folder {error.filename} is left out: {error.strerror}.")
+
     files = []
-    for count, (folder, subfolders, names) in enumerate(os.walk(root)):
+    for count, (folder, subfolders, names) in enumerate(os.walk(root, onerror=skip)):
         if count > MAX_FOLDERS:
             raise RunError(f"{root} has more than {MAX_FOLDERS:,} folders to search. Give one further down.")
         is_run = "run.json" in names and "sealed" in subfolders
         subfolders[:] = [] if is_run else [name for name in subfolders if not name.startswith(".")]
+        for link in filter(os.path.islink, (Path(folder, name) for name in subfolders)):
+            warn(f"The folder {link} is left out, because it is a symbolic link. Name it to import it.")
         files += [Path(folder, name) for name in names if _FILE.fullmatch(name) and name[0] != "." and not is_run]
     return sorted(filter(Path.is_file, files), key=lambda file: (file.parent, len(file.name), file.name))
 
 
-def assign_runs(paths: Sequence[Path], into: Path, name: str | None) -> dict[Path, list[Path]]:
+def assign_runs(
+    paths: Sequence[Path], into: Path, name: str | None, warn: Callable[[str], None]
+) -> dict[Path, list[Path]]:
     """The files for each run. Unless it is named, each experiment's folder gets its own, so that groups do not mix."""
     is_run = RunDirectory(into).manifest.exists()
     if is_run and name:
         raise RunError(f"{into} is a run already, so it cannot be given a name. Leave out --name.")
     runs = defaultdict(list)
-    for file in _find_files(paths):
+    for file in _find_files(paths, warn):
         run = into if is_run else into / _folders(name or _experiment_of(file, is_alone=[file] == list(paths)))
         runs[run.resolve()].append(file)
     return runs
@@ -80,23 +87,31 @@ class Import:
     ) -> None:
         self._target, self._validate, self._warn, self._progress = target, validate, warn, progress
         self._traces = TraceCollector(target)
-        self.problems = self.padding_rows = 0
+        self.problems = self.padding_rows = self.rows_of_other_kind = self.held_traces = 0
         secrets.register_environment()
 
-    def read(self, files: Sequence[Path]) -> None:
+    def read(self, files: Sequence[Path], *, rootless: bool) -> None:
+        """A root that is made up stays for ever, so a trace waits for its own unless `rootless` is set."""
         for number, file in enumerate(files, 1):
             try:
                 self._read_file(file, f"File {number:,} of {len(files):,}")
             except OSError as error:
                 self.problems += 1
                 self._warn(f"Cannot read {file}: {error.strerror}.")
-            self._traces.flush(rootless=number == len(files))
+            self._traces.flush(rootless=rootless and number == len(files))
+        self.held_traces = self._traces.finish()
+        if self.held_traces:
+            self._warn(
+                f"{self.held_traces:,} traces have no root span yet, and are held back. "
+                "Import again once they have ended, or add --rootless if no more spans will come."
+            )
         self._target.seal()
 
     def summary(self) -> str:
         target = self._target
         notes = {
             "were there already": target.known_rollouts,
+            "rows keep the other --kind, which only a new run can change": self.rows_of_other_kind,
             "rows of verl's padding are left out": self.padding_rows,
             "lines or spans could not be read": self.problems,
         }
@@ -122,6 +137,7 @@ class Import:
                 break
         dump.finish()
         self.padding_rows += dump.padding_rows
+        self.rows_of_other_kind += dump.rows_of_other_kind
         self.problems += damaged if is_ours or not is_foreign else 0  # A config beside the dumps is no damage.
         if not is_ours and (is_foreign or damaged > 1):
             self._warn(f"{file}, line {damage[0].line}: {damage[0].problem}. The file is left out. Give {_FORMATS}.")

@@ -86,13 +86,14 @@ def _scan(text: str, line: int) -> Iterator[Entry | Damage]:
             value, position = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             position = _next_sibling(text, start)
-            yield _damage(error, text, start, line, is_last=position == len(text))
+            damage = _damage(error, text, start, line, is_last=position == len(text))
+            yield damage._replace(problem=damage.problem + _unread_rest(text, start))
         else:
             if not is_unicode(source := text[start:position]):
                 yield Damage(line, "it is not UTF-8")
             elif not isinstance(value, dict):  # One report for a line of numbers or words, not one for each.
                 position = _next_sibling(text, start)
-                yield Damage(line, "it is not a JSON object")
+                yield Damage(line, "it is not a JSON object" + _unread_rest(text, start))
             elif source.count("{") + source.count("[") > MAX_DEPTH and _is_too_deep(value):
                 yield Damage(line, _TOO_DEEP)
             else:
@@ -111,10 +112,18 @@ def _next_sibling(text: str, start: int) -> int:
     return len(text) if found < 0 else found
 
 
+def _unread_rest(text: str, start: int) -> str:
+    """Nothing tells where the next value begins on a line that has several, such as an array."""
+    before, end = text[text.rfind("\n", 0, start) + 1 : start], text.find("\n", start)
+    has_more = before.strip().strip("\ufeff") and text.find("{", start + 1, len(text) if end < 0 else end) >= 0
+    return ". The rest of the line was not read" if has_more else ""
+
+
 def _damage(error: Exception, text: str, start: int, line: int, *, is_last: bool) -> Damage:
     if not isinstance(error, json.JSONDecodeError):
         return Damage(line, _TOO_DEEP if isinstance(error, RecursionError) else "it has a number that is too long")
     is_cut = is_last and text[start] == "{" and "\n" not in text[error.pos :] and not text.endswith("\n")
+    is_cut &= error.msg.startswith("Unterminated") or "}" not in text[error.pos :]
     problem = f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
     return Damage(line + text.count("\n", start, min(error.pos, len(text.rstrip()))), problem, is_cut)
 

@@ -13,7 +13,7 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
-from rollscope.tracer.secrets import MASK, is_secret
+from rollscope.integrations.importers.credentials import without_credentials
 
 Json = dict[str, Any]
 
@@ -80,17 +80,19 @@ def _span(span: Json, context: Json, file: str, line: int) -> ForeignSpan:
         }
         for event in _objects(span.get("events"))
     ]
+    links = [link | {"attributes": _attributes(link.get("attributes"))} for link in _objects(span.get("links"))]
+    message = without_credentials(str(_get(status, "message", "description") or ""))
     return ForeignSpan(
         trace_id,
         span_id,
         _id(span, "parentSpanId", 8),
-        str(span.get("name") or "unnamed"),
+        without_credentials(str(span.get("name") or "unnamed")),
         start,
         end,
-        str(_get(status, "message", "description") or "") if code == "2" or code.endswith("ERROR") else None,
+        message if code == "2" or code.endswith("ERROR") else None,
         _attributes(span.get("attributes")),
         events,
-        context | {key: span[key] for key in ("kind", "links") if span.get(key)},
+        context | {key: value for key, value in (("kind", span.get("kind")), ("links", links)) if value},
         file,
         line,
     )
@@ -156,11 +158,7 @@ def _long(value: Json) -> int:
 
 def _attributes(items: Any) -> Json:
     pairs = items.items() if isinstance(items, dict) else ((i.get("key"), i.get("value")) for i in _objects(items))
-    found = {str(key): _value(value) for key, value in pairs if key}
-    return {
-        key: MASK if isinstance(value, str | list) and is_secret(key.rpartition(".")[2], str(value)) else value
-        for key, value in found.items()
-    }
+    return {str(key): without_credentials(_value(value), str(key)) for key, value in pairs if key}
 
 
 def _value(value: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rollscope.queries import RunError, Store
-from rollscope.queries.export_spans import span_keys
+from rollscope.queries.export_spans import ImportedRow, imported_rows, span_keys
 from rollscope.tracer.journal import encode_payload
 from rollscope.tracer.layout import RunDirectory, SegmentId
 from rollscope.tracer.records import DeliveryRow, SpanRow, TrajectoryRow, TurnRow
@@ -31,6 +31,7 @@ class Target:
         self._loaded_steps: set[int | None] = set()
         self._spans: set[str] = set()
         self._rollouts: set[str] = set()
+        self._imported: dict[str, list[ImportedRow]] = {}
         self._turns: Counter[str] = Counter()
         self._segment = SegmentId(f"import{uuid.uuid4().hex[:8]}", 0)
         self._waiting: list[SpanRow | DeliveryRow] = []
@@ -43,6 +44,11 @@ class Target:
     def has_span(self, step: int | None, trajectory_id: str, span_id: str) -> bool:
         self._load(step)
         return trajectory_id + span_id in self._spans
+
+    def imported_as(self, step: int | None, key: str) -> list[ImportedRow]:
+        """What earlier imports made of a dump's rows with this key."""
+        self._load(step)
+        return self._imported.get(key, [])
 
     def turns_of(self, step: int | None, trajectory_id: str) -> int:
         self._load(step)
@@ -78,6 +84,8 @@ class Target:
         if self._store is not None and step not in self._loaded_steps:
             self._loaded_steps.add(step)
             for run in self._store.runs:
+                for row in imported_rows(self._store, run, step):
+                    self._imported.setdefault(row.key, []).append(row)
                 for span in span_keys(self._store, run, step):
                     self._note(span.trajectory_id, span.span_id, span.kind == "trajectory", span.kind == "generate")
 

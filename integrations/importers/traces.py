@@ -1,6 +1,7 @@
 """Makes a rollout of each OpenTelemetry trace. Every span is kept, with its own id, parent, times and attributes."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -37,17 +38,29 @@ class TraceCollector:
 
     def flush(self, *, rootless: bool) -> None:
         """Write the traces that have their root, and with `rootless` all others too."""
+        self._write(lambda spans: rootless or any(span.parent_id is None for span in spans))
+
+    def finish(self) -> int:
+        """Write the late spans of rollouts that the run has. Returns the number of traces that still lack a root."""
+        self._write(lambda spans: self._target.has_rollout(_step_of(spans), spans[0].trace_id))
+        return len(self._traces)
+
+    def _write(self, is_ready: Callable[[list[ForeignSpan]], bool]) -> None:
         for trace_id, spans in list(self._traces.items()):
-            if rootless or any(span.parent_id is None for span in spans.values()):
+            if is_ready(list(spans.values())):
                 ordered = sorted(self._traces.pop(trace_id).values(), key=lambda span: span.start or 0)
                 self._target.add(_Trace(ordered, self._target).rows())
+
+
+def _step_of(spans: list[ForeignSpan]) -> int | None:
+    steps = (as_number(int, span.attributes.get("rollscope.step")) for span in spans)
+    return next((step for step in steps if step is not None), None)
 
 
 class _Trace:
     def __init__(self, spans: list[ForeignSpan], target: Target) -> None:
         self._spans, self._target, self._id = spans, target, spans[0].trace_id
-        steps = (as_number(int, span.attributes.get("rollscope.step")) for span in spans)
-        self._step = next((step for step in steps if step is not None), None)
+        self._step = _step_of(spans)
         self._turns = target.turns_of(self._step, self._id)
         self._positions: Counter[int] = Counter()
         self._context: list[Message] = []

@@ -37,6 +37,7 @@ def is_dump_row(value: dict[str, Any]) -> bool:
 
 @dataclass
 class _Identity:
+    key: str  # of the row alone, whatever its kind and its run's name
     trajectory_id: str
     step: int | None
     validate: bool
@@ -54,7 +55,7 @@ class DumpReader:
         self._step: int | None = None
         self._rollouts: dict[str, tuple[_Identity, dict[int, Entry]]] = {}
         self._seen: Counter[str] = Counter()
-        self.padding_rows = 0
+        self.padding_rows = self.rows_of_other_kind = 0
 
     def add(self, entry: Entry) -> None:
         """Raises `ValueError` for a row that is no rollout."""
@@ -81,16 +82,25 @@ class DumpReader:
     def _identify(self, row: dict[str, Any], uid: re.Match[str] | None) -> _Identity:
         validate = self._is_validation(row) if self._validate is None else self._validate
         inferred = ["turns", "tool_calls", "status", *["validate"] * (self._validate is None)]
-        place = (self._target.path.name, self._step, validate)
         if uid:
-            trajectory_id = derived_id(32, *place, uid[1], int(uid[2]))
-            return _Identity(trajectory_id, self._step, validate, storable(uid[1]), int(uid[2]), inferred)
-        # The legacy trainer names no group, and reorders its rows. Equal rollouts are told apart by counting them.
-        group_id = derived_id(16, *place, row["input"])
-        content = derived_id(32, group_id, row["output"], _score_of(row))
-        self._seen.update((group_id, content))
-        trajectory_id, rollout_n = derived_id(32, content, self._seen[content]), self._seen[group_id] - 1
-        return _Identity(trajectory_id, self._step, validate, group_id, rollout_n, [*inferred, "group_id", "rollout_n"])
+            group_id, rollout_n = storable(uid[1]), int(uid[2])
+            key = derived_id(32, self._step, uid[1], rollout_n)
+        else:
+            # The legacy trainer names no group, and reorders its rows. Equal rollouts are told apart by counting them.
+            group_id = derived_id(16, self._step, validate, row["input"])
+            content = derived_id(32, self._step, row["input"], row["output"], _score_of(row), "reward" in row)
+            self._seen.update((group_id, content))
+            key, rollout_n = derived_id(32, content, self._seen[content]), self._seen[group_id] - 1
+            inferred += ["group_id", "rollout_n"]
+        # An equal row of the other kind is another rollout, unless it is from this very file.
+        for known in self._target.imported_as(self._step, key):
+            if known.validate == validate or known.file == self._name:
+                self.rows_of_other_kind += known.validate != validate
+                return _Identity(
+                    key, known.trajectory_id, self._step, known.validate, known.group_id, rollout_n, inferred
+                )
+        trajectory_id = derived_id(32, self._target.path.name, validate, key)  # Two runs must not share an id.
+        return _Identity(key, trajectory_id, self._step, validate, group_id, rollout_n, inferred)
 
     def _is_validation(self, row: dict[str, Any]) -> bool:
         """Validation always has `reward`. Training has it only if the reward function returns such a key."""
@@ -126,6 +136,7 @@ def _rows_of(identity: _Identity, entries: list[Entry], file: str) -> list[SpanR
     metadata = {
         "imported": {
             "format": "verl_dump",
+            "key": identity.key,
             "file": file,
             "line": entries[0].line,
             "inferred": inferred,

@@ -1,9 +1,13 @@
 """The SQL page can read the runs and nothing else, and can write nothing."""
 
+import tracemalloc
+from types import SimpleNamespace
+
 import duckdb
 import pytest
 
 from rollscope.queries import sandbox as module
+from rollscope.queries.adhoc import run_query
 from rollscope.queries.sandbox import MAX_ROWS, Refusal, Sandbox, examples
 from rollscope.tracer import Recorder
 from support.runs import eventually, record_rollout
@@ -33,6 +37,17 @@ def test_a_large_result_is_cut_and_says_so(sandbox):
     table = sandbox.run("FROM range(1000000000000)")
     assert (len(table.rows), table.is_cut) == (MAX_ROWS, True)
     assert sandbox.run("SELECT repeat('x', 8000000) FROM range(100)").is_cut
+
+
+def test_large_rows_become_python_objects_a_few_at_a_time():
+    query = "SELECT range(1000 + range, 3000 + range) FROM range(1024)"
+    rows = run_query(SimpleNamespace(connection=duckdb.connect()), query).rows
+    tracemalloc.start()
+    first = next(rows)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20e6  # All at once, they take 80 MB.
+    assert [row[0][0] for row in (first, *rows)] == list(range(1000, 2024))
 
 
 @pytest.mark.parametrize(

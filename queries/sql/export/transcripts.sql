@@ -1,4 +1,4 @@
-SELECT trajectory_id, tokenizer, new_prompt_ids, output_ids, prompt_text, output_text
+SELECT trajectory_id, turn, tokenizer, new_prompt_ids, output_ids, prompt_text, output_text
 FROM stored.turns
 JOIN (
     SELECT trajectory_id, tokenizer FROM stored.trajectories

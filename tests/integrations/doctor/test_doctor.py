@@ -382,3 +382,16 @@ class TestBeyondTheUsualMistakes:
         loops = job.write("loops.yaml", [loop_entry("mine", "Missing"), loop_entry("fine", "RetryingLoop")])
         changes = {"R.agent.agent_loop_config_path": loops, "R.agent.default_agent_loop": "fine"}
         assert "the _target_ of mine does not load" in only_error(job.examine(changes)).message
+
+
+def test_what_cannot_be_resolved_or_looked_up_is_an_error(job):
+    changes = {
+        "+trainer.total_epoch": "${oc.env:NO_SUCH_VARIABLE}",
+        "trainer.project_name": "${no.such.key}",
+        "data.val_files": "['${oc.env:NO_SUCH_VARIABLE}']",
+        "algorithm.adv_estimator": "gpro",
+        "reward.custom_reward_function.path": "no_such_file.py",
+    }
+    found = [error for error in job.examine(changes).at("error") if error.check != "data"]
+    assert sorted(error.message.split("=")[0].split()[0] for error in found) == sorted(k.lstrip("+") for k in changes)
+    assert ("algorithm.adv_estimator=grpo",) in [error.fix for error in found]

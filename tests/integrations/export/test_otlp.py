@@ -87,6 +87,21 @@ def test_spans_follow_the_conventions(run, rollouts, receiver):
     assert [span["attributes"]["error.type"] for span in lost] == ["lost", "lost"]
 
 
+def test_a_json_answer_of_another_server_is_no_delivery(run, rollouts, receiver):
+    receiver.script = lambda *_: Answer(headers={"Content-Type": "application/json"}, body=b'{"error":"no such route"}')
+    assert "not as an OTLP receiver" in the_one_line(export(run, receiver))
+
+
+def test_the_start_of_an_id_is_enough_and_each_tenant_gets_it(run, rollouts, receiver):
+    def sent(headers):
+        env = {"OTEL_EXPORTER_OTLP_HEADERS": headers}
+        return export(run, receiver, "--trajectory", rollouts["good"][:12], env=env).output.split()[1]
+
+    assert "starts with 'nope'" in the_one_line(export(run, receiver, "--trajectory", "nope"))
+    tenants = ["X-Scope-OrgID=a", "X-Scope-OrgID=a,x-project-key=k", "X-Scope-OrgID=b"]
+    assert list(map(sent, tenants)) == ["5", "0", "5"]
+
+
 def test_content_can_be_left_out(run, rollouts, sample_spans, receiver):
     export(run, receiver, "--no-content")
     assert received_spans(receiver) == sample_spans

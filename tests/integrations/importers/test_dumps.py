@@ -1,6 +1,7 @@
 import gzip
 import json
 import math
+import os
 import uuid
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollscope.integrations.importers import json_files
+from rollscope.integrations.importers.batch import assign_runs
 from rollscope.integrations.importers.transcripts import split_response
 from rollscope.queries import Store
 from rollscope.queries.rollouts import RolloutFilter, find_rollouts
@@ -154,6 +156,39 @@ def test_the_sequences_of_one_rollout_count_once(load):
 def test_validation_is_told_from_training(load, folder, extras, options, validate):
     load(lines(row(**extras)), *options, name=f"{folder}/1.jsonl")
     assert tuples(load.runs, "SELECT validate FROM trajectories") == [(validate,)]
+
+
+def test_another_kind_or_a_renamed_run_adds_nothing(load, tmp_path):
+    load(lines(row(0), row(0), row(1, uid="a_0_0")))
+    renamed = (load.runs / "imported/exp").rename(load.runs / "imported/better")
+    output = invoke("import", tmp_path / "exp", "--into", renamed, "--kind", "validation").output
+    assert "Imported 0 rollouts (0 spans)" in output
+    assert "3 rows keep the other --kind" in output
+    equal = load(lines(row(0)), "--name", "better", "--kind", "validation", name="exp/val/1.jsonl")
+    assert "Imported 1 rollouts" in equal.output
+
+
+@pytest.mark.parametrize("element", ['{"input": oops}', "7"])
+def test_the_unread_rest_of_an_array_is_reported(tmp_path, element):
+    (file := tmp_path / "1.json").write_text(f"[{json.dumps(row(0))}, {element}, {json.dumps(row(1))}]")
+    _, damage = json_files.read_values(file)
+    assert (damage.problem.endswith("The rest of the line was not read"), damage.is_unfinished) == (True, False)
+
+
+def test_a_folder_that_is_left_out_is_named(tmp_path, monkeypatch):
+    def scandir(path, real=os.scandir):
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied", path)
+        return real(path)
+
+    (tmp_path / "locked").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path)
+    (tmp_path / "1.jsonl").touch()
+    monkeypatch.setattr(os, "scandir", scandir)
+    warnings = []
+    assign_runs([tmp_path], tmp_path / "runs", None, warnings.append)
+    assert "link is left out, because it is a symbolic link" in warnings[0]
+    assert "locked is left out: Permission denied" in warnings[1]
 
 
 def test_each_experiment_gets_a_run_of_its_own(tmp_path):

@@ -11,9 +11,11 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from rollscope.integrations.export.transports import Receipt, Transport
+from rollscope.integrations.importers import credentials
 from rollscope.integrations.importers.otlp_json import ForeignSpan, read_spans
 from rollscope.integrations.importers.target import Target
 from rollscope.integrations.importers.traces import TraceCollector
+from rollscope.tracer import secrets
 from support.exported import invoke, record_sample_run, recorded_spans
 from support.receivers import Receiver
 from support.runs import one, tuples
@@ -96,11 +98,41 @@ def test_a_trace_becomes_a_rollout_and_keeps_every_span(tmp_path, agent_spans):
 
 def test_a_trace_that_comes_in_two_imports_is_one_rollout(tmp_path, agent_spans):
     runs, file = tmp_path / "runs", tmp_path / "live.jsonl"
-    invoke("import", save(file, agent_spans[:2]), "--into", runs)
+    invoke("import", save(file, agent_spans[:2]), "--into", runs, "--rootless")
     invoke("import", save(file, agent_spans[:2], agent_spans[2:]), "--into", runs)
     assert "the root span" in one(runs, "FROM trajectories")["metadata"]["imported"]["inferred"]
     assert tuples(runs, "SELECT turn FROM turns ORDER BY started_at") == [(0,), (1,)]
     assert len(recorded_spans(runs)) == len(agent_spans) + 1
+
+
+def test_a_trace_waits_for_its_root(tmp_path, agent_spans):
+    runs, file = tmp_path / "runs", tmp_path / "live.jsonl"
+    early = invoke("import", save(file, agent_spans[:2]), "--into", runs)
+    assert (early.exit_code, runs.exists()) == (2, False)
+    assert "1 traces have no root span yet" in early.output
+    assert "--rootless" in early.output
+    invoke("import", save(file, agent_spans[:2], agent_spans[3:]), "--into", runs)
+    assert tuples(runs, "SELECT name FROM spans WHERE kind = 'trajectory'") == [("main",)]
+    assert "(1 spans)" in invoke("import", save(file, agent_spans[2:3]), "--into", runs).output
+
+
+@pytest.mark.parametrize("limit", [0, 200])
+def test_credentials_are_masked_wherever_they_are(monkeypatch, limit):
+    monkeypatch.setattr(credentials, "MAX_REGISTERED", limit)
+    monkeypatch.setattr(credentials, "_registered", {})
+    monkeypatch.setattr(secrets, "_secrets", ())
+    monkeypatch.setattr(secrets, "_in_json", ())
+    attributes = {
+        "url.full": "https://me:hunter2-a@host/path?api_key=hunter2-b",
+        "request": {"headers": {"authorization": "hunter2-c"}, "n": 1},
+        "text": '{"headers": {"x": "Bearer hunter2-d"}, "api_key": "hunter2-e-0123456789"}',
+    }
+    links = [{"spanId": SPAN, "attributes": [{"key": "api_key", "value": {"stringValue": "hunter2-f"}}]}]
+    (span,) = read_spans(document({"attributes": attributes, "links": links}), "file", 1)
+    assert "hunter2" not in repr(span)
+    assert "@host/path?" in span.attributes["url.full"]
+    assert json.loads(span.attributes["text"])["headers"] == {"x": "Bearer [masked]"}
+    assert bool(secrets._secrets) == bool(limit)
 
 
 def test_our_own_export_comes_back_as_it_was(run, tmp_path, monkeypatch):
