@@ -31,7 +31,7 @@ from rollscope.tracer.text import one_line
 
 QUOTED_CHARACTERS = 200
 _VARIABLES = "OTEL_EXPORTER_OTLP_"
-_ANSWER_FIELDS = ("partialSuccess", "partial_success")
+_ERROR_FIELDS = ("error", "errors", "detail")  # what a server that is no receiver may send with a 200
 _UNTRUSTED = f"failed the TLS handshake. Check its scheme, or name its CA in {_VARIABLES}CERTIFICATE."
 _SLOW = f"did not answer in time ({_VARIABLES}TIMEOUT sets the seconds)"
 
@@ -226,7 +226,7 @@ def _parse_answer(response: requests.Response) -> ExportTraceServiceResponse | N
     with suppress(DecodeError, json_format.ParseError, ValueError):
         if "json" in kind and body:
             fields = json.loads(body)
-            if not isinstance(fields, dict) or (fields and fields.keys().isdisjoint(_ANSWER_FIELDS)):
+            if not isinstance(fields, dict) or any(map(fields.get, _ERROR_FIELDS)):
                 return None
             json_format.Parse(body, answer, ignore_unknown_fields=True)
         elif body.strip().lower() != b"ok":
