@@ -26,7 +26,7 @@ PIPE_BYTES = 1 << 20  # the most that Linux gives an ordinary user by default
 START_TIMEOUT = 120.0  # Python can be this slow to start from a cluster's shared filesystem.
 RESTART_INTERVAL = 2.0
 # numpy and Arrow would otherwise start a thread for each of a training node's cores.
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class Channel:
@@ -175,7 +175,7 @@ class Channel:
                 stdin=self._source,
                 stdout=scribe_end,
                 # Ray changes sys.path after Python has started.
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path))), **_ONE_THREAD},
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path))), **ONE_THREAD},
                 start_new_session=True,
                 check=False,
             )

@@ -74,7 +74,7 @@ class CompressingAgentLoop(TracedToolAgentLoop):
     async def _handle_processing_tools_state(self, agent_data: Any) -> Any:
         messages_before = len(agent_data.messages)
         state = await super()._handle_processing_tools_state(agent_data)
-        self._builder.add_results(agent_data.messages[messages_before:])
+        self._builder.add_results(agent_data.messages[messages_before:], agent_data.assistant_turns - 1)
         if state is AgentState.TERMINATED:  # The results do not fit, which a compression can mend.
             return await self._go_on_if_compressed(agent_data)
         await self._compress(agent_data)

@@ -35,7 +35,6 @@ class ContextBuilder:
         self._prompt = Context(
             list(agent_data.messages), agent_data.prompt_ids, 0, media, agent_data.mm_processor_output
         )
-        self._turns = 0
         # By the message's identity, since a parser that strips reasoning makes equal messages of different replies.
         self._replies: dict[int, tuple[Message, list[int]]] = {}
         self._lent: dict[int, tuple[Message, Message]] = {}  # each copy that the manager has, with its original
@@ -44,10 +43,9 @@ class ContextBuilder:
 
     def add_reply(self, message: Message, ids: list[int]) -> None:
         self._replies[id(message)] = message, ids
-        self._turns += 1
 
-    def add_results(self, messages: list[Message]) -> None:
-        self._results += [(message, self._turns - 1) for message in messages]
+    def add_results(self, messages: list[Message], turn: int) -> None:
+        self._results += [(message, turn) for message in messages]
 
     def lend(self, messages: list[Message]) -> list[Message]:
         """Copies for a manager to change. The prompt's own messages belong to the dataset's row."""

@@ -13,12 +13,11 @@ from omegaconf import DictConfig
 from rollscope.integrations.export import settings
 from rollscope.integrations.verl.options import Options
 from rollscope.tracer import Recorder
+from rollscope.tracer.channel import ONE_THREAD
 from rollscope.tracer.losses import logger
 
 # Ray kills a worker's children with it, and an export still has to send the last step. So each becomes an orphan.
 _DETACH = "import os, sys; os.fork() or (os.nice(10), os.execv(sys.executable, [sys.executable, *sys.argv[1:]]))"
-# numpy and Arrow would otherwise start a thread for each of a training node's cores.
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ def _start(sidecar: _Sidecar) -> None:
         subprocess.run(
             [sys.executable, "-c", _DETACH, "-P", "-m", "rollscope.cli", *sidecar.arguments],
             stdin=source,
-            env=os.environ | _ONE_THREAD | sidecar.environment,
+            env=os.environ | ONE_THREAD | sidecar.environment,
             start_new_session=True,
             check=True,
         )
