@@ -20,8 +20,9 @@ import psutil
 from scale_data import Corpus, generate
 
 from rollscope.demo.runner import free_port, is_listening
-from rollscope.queries import Store, overview
-from rollscope.queries.rollouts import RolloutFilter, find_rollouts
+from rollscope.queries import Store
+from rollscope.queries.reports import overview
+from rollscope.queries.reports.rollouts import RolloutFilter, find_rollouts
 from rollscope.tracer import Recorder
 from support.browser import dashboard, open_page
 from support.runs import eventually

@@ -21,8 +21,8 @@ from pathlib import Path
 
 from scale_data import generate
 
+from rollscope.maintenance.pruning import size_of
 from rollscope.queries import Store, load_replay, problems
-from rollscope.queries.retention import size_of
 from rollscope.tracer import Recorder
 
 SIZES = {"10k": 10_000, "100k": 100_000, "1m": 1_000_000}

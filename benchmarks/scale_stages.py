@@ -15,8 +15,8 @@ from scale_data import GROUP_SIZE, GROUPS_PER_STEP, TURNS, Corpus, Writer, batch
 
 from rollscope.queries import Store
 from rollscope.tracer import Recorder
-from rollscope.tracer.layout import RunDirectory
-from rollscope.tracer.segments import seal_up_to
+from rollscope.tracer.format.layout import RunDirectory
+from rollscope.tracer.writer.segments import seal_up_to
 
 STEPS, WARM_UP = 10, 2
 TURNS_PER_STEP = GROUPS_PER_STEP * GROUP_SIZE * TURNS

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 
-from rollscope.queries.adhoc import Result
 from rollscope.queries.cells import as_text, csv_line, plain
+from rollscope.queries.console.user_sql import Result
 from rollscope.tracer.text import one_line, printable
 
 TABLE_ROWS = 1000

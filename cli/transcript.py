@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 import click
 
 from rollscope.queries import Replay
-from rollscope.queries.context_diff import compression_diff
-from rollscope.queries.conversation import new_messages, read_reply
-from rollscope.queries.findings import Finding
-from rollscope.queries.replay import Call, Compression, Turn
+from rollscope.queries.checks.findings import Finding
+from rollscope.queries.conversation.context_diff import compression_diff
+from rollscope.queries.conversation.messages import new_messages, read_reply
+from rollscope.queries.conversation.replay import Call, Compression, Turn
 from rollscope.tracer.text import one_line, printable
 
 _SEVERITY_COLOURS = {"error": "red", "warning": "yellow", "info": "blue"}

@@ -2,13 +2,14 @@
 
 import streamlit as st
 
-from rollscope.dashboard import live, tree
 from rollscope.dashboard.data import explain_problems
+from rollscope.dashboard.panels import live
+from rollscope.dashboard.ui import elements
 from rollscope.dashboard.views import findings, groups, overview, replay, rollouts, sql, step, tokens, tools
 
 # A Material icon as the page's icon would be fetched from Google.
-st.set_page_config(page_title="rollscope", page_icon=tree.asset("icon.svg"), layout="wide")
-st.logo(tree.asset("logo.svg"), size="medium")
+st.set_page_config(page_title="rollscope", page_icon=elements.asset("icon.svg"), layout="wide")
+st.logo(elements.asset("logo.svg"), size="medium")
 pages = [
     st.Page(overview.show, title="Overview", default=True),
     st.Page(step.show, title="Step", url_path="step"),
@@ -21,6 +22,6 @@ pages = [
     st.Page(sql.show, title="SQL", url_path="sql"),
 ]
 page = st.navigation(pages, position="top")
-tree.install()
+elements.install()
 with live.page(), explain_problems():
     page.run()

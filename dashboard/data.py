@@ -6,11 +6,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from rollscope.dashboard import parts, tree
-from rollscope.queries import QueryError, RunError, Store, load_replay, overview
-from rollscope.queries.finding_counts import findings_by_step
-from rollscope.queries.rollouts import RolloutFilter, find_rollouts
-from rollscope.queries.sandbox import schema
+from rollscope.dashboard.ui import components, elements
+from rollscope.queries import QueryError, RunError, Store, load_replay
+from rollscope.queries.checks.summary import findings_by_step
+from rollscope.queries.console.sandbox import schema
+from rollscope.queries.reports import overview
+from rollscope.queries.reports.rollouts import RolloutFilter, find_rollouts
 
 DIRECTORY_VARIABLE = "ROLLSCOPE_UI_DIR"
 FRESH_SECONDS = 0.2
@@ -57,8 +58,10 @@ def explain_problems() -> Iterator[None]:
     try:
         yield
     except NothingToShow as nothing:
-        tree.draw("nothing", parts.empty(*nothing.args))
+        elements.draw("nothing", components.empty(*nothing.args))
     except (RunError, QueryError) as error:
         _open.cache_clear()
         advice = "Reload this page once that is put right."
-        tree.draw("unreadable", parts.notice("error", "The runs cannot be read.", advice, parts.text(str(error))))
+        elements.draw(
+            "unreadable", components.notice("error", "The runs cannot be read.", advice, components.text(str(error)))
+        )

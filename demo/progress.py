@@ -3,7 +3,8 @@
 import time
 
 from rollscope.demo.job import Job
-from rollscope.queries import Store, overview, stuck_calls
+from rollscope.queries import Store, stuck_calls
+from rollscope.queries.reports import overview
 
 QUIET_SECONDS = 10
 

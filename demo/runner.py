@@ -17,7 +17,7 @@ from rollscope.demo.job import STALL_SECONDS, Job
 from rollscope.demo.processes import Processes, wait_for_exit
 from rollscope.demo.progress import Progress
 from rollscope.queries import Store
-from rollscope.tracer.layout import RunDirectory
+from rollscope.tracer.format.layout import RunDirectory
 
 LOG_TAIL_LINES = 30
 

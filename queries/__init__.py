@@ -1,10 +1,10 @@
 """The reading side: runs as DuckDB views, and typed answers to common questions. See docs/queries.md."""
 
-from rollscope.queries.replay import Replay, load_replay
+from rollscope.queries.conversation.replay import Replay, load_replay
+from rollscope.queries.reports.stuck import problems, stuck_calls
 from rollscope.queries.store import QueryError, Store, connect
-from rollscope.queries.stuck import problems, stuck_calls
-from rollscope.tracer.diagnosis import OpenCall, Problem
-from rollscope.tracer.layout import RunError
+from rollscope.tracer.format.layout import RunError
+from rollscope.tracer.stuck.diagnosis import OpenCall, Problem
 
 __all__ = [
     "OpenCall",

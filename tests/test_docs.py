@@ -10,12 +10,12 @@ import pytest
 from rollscope.cli import main
 from rollscope.integrations import verl
 from rollscope.integrations.mcp.settings import Settings
-from rollscope.integrations.verl.context_managers import ContextState, SlidingWindow, Summarizer
+from rollscope.integrations.verl.loops.context_managers import ContextState, SlidingWindow, Summarizer
 from rollscope.integrations.verl.options import Options
 from rollscope.queries import connect
-from rollscope.queries.findings import KINDS
+from rollscope.queries.checks.findings import KINDS
 from rollscope.tracer import raw
-from rollscope.tracer.records import TABLES
+from rollscope.tracer.format.records import TABLES
 from support.runs import tuples
 
 ROOT = Path(__file__).parent.parent

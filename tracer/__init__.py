@@ -1,6 +1,6 @@
 """The writing side: records trajectories as OpenTelemetry spans and token records. See docs/tracer.md."""
 
-from rollscope.tracer.layout import RunError
+from rollscope.tracer.format.layout import RunError
 from rollscope.tracer.operations import Compression, Reward, ToolCall, Turn, current_tool_call
 from rollscope.tracer.recorder import Recorder
 from rollscope.tracer.secrets import register_secret

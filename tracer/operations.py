@@ -10,21 +10,36 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 
 from rollscope.tracer import raw
-from rollscope.tracer.records import CompressionRow, RewardRow, SpanRow, Status, ToolCallRow, TurnRow
-from rollscope.tracer.spans import OPERATION
+from rollscope.tracer.format.records import CompressionRow, RewardRow, Row, SpanRow, Status, ToolCallRow, TurnRow
+from rollscope.tracer.losses import Losses
 from rollscope.tracer.text import describe_error, format_traceback, is_unicode, storable
-from rollscope.tracer.tokens import ContextWindow, as_list, pack
-
-if TYPE_CHECKING:
-    from rollscope.tracer.recorder import Recorder
+from rollscope.tracer.tokens.deltas import ContextWindow, as_list, pack
+from rollscope.tracer.tokens.vocabulary import Vocabulary
 
 RowT = TypeVar("RowT", bound=SpanRow)
+
+# The key under which a span's parent context carries the operation, and with it the row, to the span processor.
+OPERATION = "rollscope.operation"
+
+
+class SpanRecorder(Protocol):
+    """What an operation needs of its `Recorder`."""
+
+    tracer: trace.Tracer
+    losses: Losses
+    model: str | None
+    vocabulary: Vocabulary | None
+    closed: bool
+
+    def encode(self, value: object) -> str: ...
+
+    def write(self, row: Row) -> None: ...
 
 
 def as_number(kind: type[int] | type[float], value: Any) -> Any:
@@ -39,7 +54,7 @@ def as_number(kind: type[int] | type[float], value: Any) -> Any:
 class Operation(Generic[RowT]):
     span_kind = trace.SpanKind.INTERNAL
 
-    def __init__(self, recorder: "Recorder", row: RowT) -> None:
+    def __init__(self, recorder: SpanRecorder, row: RowT) -> None:
         self.recorder, self.row = recorder, row
         self.span: trace.Span = trace.INVALID_SPAN
         self.ended = False

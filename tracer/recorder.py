@@ -14,21 +14,22 @@ from typing import Any, Self
 import msgspec
 
 from rollscope.tracer import raw, secrets
-from rollscope.tracer.blobs import BlobStore
-from rollscope.tracer.channel import Channel
-from rollscope.tracer.journal import Frame, Kind, encode_payload
-from rollscope.tracer.layout import RunDirectory, RunError
+from rollscope.tracer.format.frames import Frame, Kind, encode_payload
+from rollscope.tracer.format.layout import RunDirectory, RunError
+from rollscope.tracer.format.records import BatchRow, Row, TrajectoryRow
+from rollscope.tracer.format.status import Heartbeat, WriterStatus
 from rollscope.tracer.losses import Losses, logger
 from rollscope.tracer.operations import as_number
-from rollscope.tracer.records import BatchRow, Heartbeat, Row, TrajectoryRow, WriterStatus
-from rollscope.tracer.scribe import Assignment
-from rollscope.tracer.segments import SEGMENT_BYTES
 from rollscope.tracer.spans import JournalProcessor, create_tracer
+from rollscope.tracer.stuck.thresholds import History, by_name
+from rollscope.tracer.stuck.watchdog import Watchdog
 from rollscope.tracer.text import storable
-from rollscope.tracer.thresholds import History, by_name
+from rollscope.tracer.tokens.vocabulary import Vocabulary
 from rollscope.tracer.trajectory import Trajectory
-from rollscope.tracer.vocabulary import Vocabulary
-from rollscope.tracer.watchdog import Watchdog
+from rollscope.tracer.writer.blobs import BlobStore
+from rollscope.tracer.writer.channel import Channel
+from rollscope.tracer.writer.process import Assignment
+from rollscope.tracer.writer.segments import SEGMENT_BYTES
 
 HEARTBEAT_SECONDS = 0.5
 # With many calls in flight the watchdog looks less often, to keep to about this share of a core.
@@ -147,7 +148,7 @@ class Recorder:
 
         Any process can do this. It is about the latest rollout with this `group_id` and `rollout_n`.
         """
-        from rollscope.tracer.updates import encode_update  # Only a trainer needs numpy.
+        from rollscope.tracer.tokens.updates import encode_update
 
         with self.losses.guard("the trainer's advantages and logprobs"):
             row = encode_update(response_mask, advantages, logprobs, rollout_logprobs)

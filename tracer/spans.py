@@ -2,7 +2,7 @@
 
 import os
 import random
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from opentelemetry import trace
 from opentelemetry.context import Context, get_value
@@ -12,15 +12,10 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from rollscope.tracer import raw
-from rollscope.tracer.channel import Channel
-from rollscope.tracer.journal import Frame, Kind, encode_payload
-from rollscope.tracer.thresholds import History
-
-if TYPE_CHECKING:
-    from rollscope.tracer.operations import Operation
-
-# The key under which a span's parent context carries the operation, and with it the row, to the processor.
-OPERATION = "rollscope.operation"
+from rollscope.tracer.format.frames import Frame, Kind, encode_payload
+from rollscope.tracer.operations import OPERATION, Operation
+from rollscope.tracer.stuck.thresholds import History
+from rollscope.tracer.writer.channel import Channel
 
 
 class JournalProcessor(SpanProcessor):
@@ -58,7 +53,7 @@ class JournalProcessor(SpanProcessor):
             del self.open[key]
 
 
-def _encode(operation: "Operation[Any]", span: ReadableSpan) -> bytes:
+def _encode(operation: Operation[Any], span: ReadableSpan) -> bytes:
     attributes: Any = span.attributes
     operation.row.attributes = raw.encode(dict(attributes.copy()))
     return encode_payload(operation.row)

@@ -3,12 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from rollscope.tracer import raw
-from rollscope.tracer.delivery import deliveries
-from rollscope.tracer.operations import Compression, Operation, Reward, ToolCall, Turn, as_number
-from rollscope.tracer.records import (
+from rollscope.tracer.format.records import (
     CompressionRow,
     DeliveryRow,
     EndReason,
@@ -17,12 +15,11 @@ from rollscope.tracer.records import (
     TrajectoryRow,
     TurnRow,
 )
-from rollscope.tracer.sequences import encode_sequence
+from rollscope.tracer.operations import Compression, Operation, Reward, SpanRecorder, ToolCall, Turn, as_number
 from rollscope.tracer.text import storable
-from rollscope.tracer.tokens import ContextWindow, Delta, as_list, pack
-
-if TYPE_CHECKING:
-    from rollscope.tracer.recorder import Recorder
+from rollscope.tracer.tokens.deliveries import deliveries
+from rollscope.tracer.tokens.deltas import ContextWindow, Delta, as_list, pack
+from rollscope.tracer.tokens.sequences import encode_sequence
 
 _current: "ContextVar[Trajectory | None]" = ContextVar("rollscope_trajectory", default=None)
 
@@ -34,7 +31,7 @@ def current_trajectory() -> "Trajectory | None":
 
 
 class Trajectory(Operation[TrajectoryRow]):
-    def __init__(self, recorder: "Recorder", row: TrajectoryRow) -> None:
+    def __init__(self, recorder: SpanRecorder, row: TrajectoryRow) -> None:
         super().__init__(recorder, row)
         self.end_reason: EndReason | None = None
         self.turn_count = 0

@@ -13,8 +13,8 @@ from importlib.util import find_spec
 import click
 
 from rollscope.cli.common import BadInput
-from rollscope.integrations.doctor.report import Level, Report
 from rollscope.integrations.errors import ConfigError
+from rollscope.integrations.verl.doctor.report import Level, Report
 from rollscope.tracer.text import printable
 
 _LABELS: dict[Level, tuple[str, str]] = {
@@ -43,8 +43,8 @@ def doctor(
     try:
         logging.disable(logging.WARNING)  # verl warns that it finds no GPU.
         with redirect_stdout(sys.stderr):
-            from rollscope.integrations.doctor.composition import Source
-            from rollscope.integrations.doctor.examination import examine
+            from rollscope.integrations.verl.doctor.checks import examine
+            from rollscope.integrations.verl.doctor.composition import Source
         report = examine(overrides, Source(config_name, config_path, config_dir))
     except ConfigError as error:
         raise BadInput(error) from None

@@ -15,11 +15,11 @@ from rollscope.cli.common import BadInput, after_option, directory_argument, ope
 from rollscope.cli.progress import Progress
 from rollscope.integrations.errors import ConfigError, suggest
 from rollscope.integrations.export import following, settings
+from rollscope.integrations.sizes import parse_size
 from rollscope.queries import QueryError, RunError
-from rollscope.queries.replay import ids_starting_with
-from rollscope.queries.selection import Selection, finding_filters
-from rollscope.queries.stuck import confirm_silence
-from rollscope.tracer.sizes import parse_size
+from rollscope.queries.conversation.replay import ids_starting_with
+from rollscope.queries.export.selection import Selection, finding_filters
+from rollscope.queries.reports.stuck import confirm_silence
 from rollscope.tracer.text import one_line
 
 Command = Callable[..., None]
@@ -180,7 +180,7 @@ def wandb(
 @_filters
 def duckdb(directory: Path, output: Path, force: bool, **filters: Any) -> None:
     """Write one file for a bug report. Plain DuckDB opens it, and so does every rollscope command."""
-    from rollscope.queries.bundling import write_bundle
+    from rollscope.maintenance.duckdb_export import write_bundle
 
     if output.exists() and not (force and output.is_file()):
         raise BadInput(f"{output} exists. Name another file, or replace it with --force.")

@@ -9,8 +9,8 @@ import click
 
 from rollscope.cli.common import BadInput, directory_argument, open_store
 from rollscope.queries import QueryError
-from rollscope.queries.finding_counts import summarise
-from rollscope.queries.findings import SEVERITIES, FindingGroup
+from rollscope.queries.checks.findings import SEVERITIES, FindingGroup
+from rollscope.queries.checks.summary import summarise
 from rollscope.tracer.text import one_line
 
 SHOWN_STEPS = 12

@@ -16,11 +16,11 @@ from pathlib import Path
 import click
 
 from rollscope.cli.common import BadInput, directory_argument
+from rollscope.integrations.sizes import parse_size
+from rollscope.maintenance.pruning import Plan, Pruner, size_of
 from rollscope.queries import QueryError, RunError, Store
-from rollscope.queries.findings import SEVERITIES
-from rollscope.queries.retention import Plan, Pruner, size_of
-from rollscope.queries.selection import ANY_FINDING, finding_filters
-from rollscope.tracer.sizes import parse_size
+from rollscope.queries.checks.findings import SEVERITIES
+from rollscope.queries.export.selection import ANY_FINDING, finding_filters
 from rollscope.tracer.text import one_line
 
 DEFAULT_KEEP_STEPS = 10

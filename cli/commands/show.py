@@ -7,8 +7,8 @@ import click
 from rollscope.cli.common import BadInput, directory_argument, open_store
 from rollscope.cli.transcript import transcript
 from rollscope.queries import QueryError, Replay, Store, load_replay
-from rollscope.queries.finding_counts import findings_of_rollout
-from rollscope.queries.replay import as_json, ids_starting_with
+from rollscope.queries.checks.summary import findings_of_rollout
+from rollscope.queries.conversation.replay import as_json, ids_starting_with
 from rollscope.tracer.text import printable
 
 

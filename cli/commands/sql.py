@@ -7,7 +7,7 @@ import click
 from rollscope.cli.common import BadInput, directory_argument, open_store
 from rollscope.cli.formats import FORMATS
 from rollscope.queries import QueryError
-from rollscope.queries.adhoc import run_query
+from rollscope.queries.console.user_sql import run_query
 
 
 @click.command()

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from rollscope.cli.common import after_option, directory_argument, open_store
-from rollscope.queries.stuck import confirm_silence, problems_among, running_calls
+from rollscope.queries.reports.stuck import confirm_silence, problems_among, running_calls
 from rollscope.tracer.text import one_line
 
 

@@ -9,7 +9,7 @@ import click
 
 from rollscope.cli.common import BadInput, directory_argument
 from rollscope.queries import RunError
-from rollscope.queries.discovery import find_runs
+from rollscope.queries.store.discovery import find_runs
 
 LOOPBACK = "127.0.0.1"
 SHORTEST_TOKEN = 16

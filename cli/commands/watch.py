@@ -8,8 +8,8 @@ import click
 from rollscope.cli.common import BadInput, after_option, directory_argument, open_store
 from rollscope.integrations.webhook import Webhook
 from rollscope.queries import QueryError, RunError, Store, problems
-from rollscope.queries.stuck import confirm_silence
-from rollscope.tracer.diagnosis import Episodes
+from rollscope.queries.reports.stuck import confirm_silence
+from rollscope.tracer.stuck.diagnosis import Episodes
 from rollscope.tracer.text import one_line
 
 POLL_SECONDS = 1.0

@@ -2,13 +2,14 @@
 
 import streamlit as st
 
-from rollscope.dashboard import charts, choose, finding_parts, live, parts, place, tree, words
 from rollscope.dashboard.data import LONG_PATIENCE, NothingToShow, current_store
-from rollscope.dashboard.tree import Element, el
+from rollscope.dashboard.panels import charts, finding_list, live, selection
+from rollscope.dashboard.ui import components, elements, formatting, url_state
+from rollscope.dashboard.ui.elements import Element, el
 from rollscope.queries import Store
-from rollscope.queries.by_step import Answers
-from rollscope.queries.finding_counts import combine, findings_by_step, latest_findings
-from rollscope.queries.findings import SEVERITIES, Finding, FindingGroup
+from rollscope.queries.checks.findings import SEVERITIES, Finding, FindingGroup
+from rollscope.queries.checks.summary import combine, findings_by_step, latest_findings
+from rollscope.queries.store.step_cache import Answers
 
 SHOWN_GROUPS = 100
 PAGE_SIZE = 50
@@ -17,31 +18,31 @@ _COLOURS = dict(zip(SEVERITIES, (charts.RED, charts.AMBER, charts.BLUE), strict=
 
 def show() -> None:
     store = current_store()
-    run = choose.run(store)
+    run = selection.run(store)
     live.follow(store, run)
-    step = place.integer("step")
+    step = url_state.integer("step")
     found = findings_by_step(store, run, steps=None if step is None else [step], patience=LONG_PATIENCE)
     live.redraw_while(not found.is_final)
     with st.container(horizontal=True, vertical_alignment="center"):
-        choose.heading(run, ("Findings", None))
-        kind = place.compact_select("Kind", "kind", sorted({group.kind for group in found.rows}), "Every kind", 220)
-        choose.step_box(store, run)
-        choose.run_box(store, run)
+        selection.heading(run, ("Findings", None))
+        kind = url_state.compact_select("Kind", "kind", sorted({group.kind for group in found.rows}), "Every kind", 220)
+        selection.step_box(store, run)
+        selection.run_box(store, run)
 
     groups = combine(group for group in found.rows if kind in (None, group.kind))
-    reading = parts.progress_note(len(found.by_step), found.total_steps)
+    reading = components.progress_note(len(found.by_step), found.total_steps)
     if not groups:
         raise NothingToShow(
             "Nothing found so far." if reading else "Nothing found.",
             reading or "No check found anything in what is on record.",
         )
     left_out = len(groups) > SHOWN_GROUPS and f"The first {SHOWN_GROUPS} of {len(groups):,} causes"
-    summary = finding_parts.summary(run, groups[:SHOWN_GROUPS], step=step, with_advice=True)
-    tree.draw("findings", el(".row.muted", reading, left_out), summary)
+    summary = finding_list.summary(run, groups[:SHOWN_GROUPS], step=step, with_advice=True)
+    elements.draw("findings", el(".row.muted", reading, left_out), summary)
     if step is None:
         charts.grid([_by_step(run, found, kind)], columns=1)
     if kind is not None:
-        tree.draw("each-finding", _each(store, run, kind, groups))
+        elements.draw("each-finding", _each(store, run, kind, groups))
 
 
 def _by_step(run: str, found: Answers[FindingGroup], kind: str | None) -> charts.Chart:
@@ -51,7 +52,7 @@ def _by_step(run: str, found: Answers[FindingGroup], kind: str | None) -> charts
             for step in steps
         )
         return charts.Series(
-            severity, _COLOURS[severity], steps, counts, tuple(place.step(run, step) for step in steps)
+            severity, _COLOURS[severity], steps, counts, tuple(url_state.step(run, step) for step in steps)
         )
 
     steps = tuple(sorted(step for step in found.by_step if step is not None))
@@ -61,24 +62,26 @@ def _by_step(run: str, found: Answers[FindingGroup], kind: str | None) -> charts
 
 def _each(store: Store, run: str, kind: str, groups: list[FindingGroup]) -> Element:
     def row(finding: Finding) -> Element:
-        address = finding_parts.address_of(finding)
+        address = finding_list.address_of(finding)
         subject = finding.trajectory_id or finding.group_id
-        return parts.row(
-            words.MISSING if finding.step is None else parts.link(str(finding.step), place.step(run, finding.step)),
-            subject and el("a.mono", words.short_id(subject), href=address),
-            words.number(finding.turn),
-            words.number(finding.token),
+        return components.row(
+            formatting.MISSING
+            if finding.step is None
+            else components.link(str(finding.step), url_state.step(run, finding.step)),
+            subject and el("a.mono", formatting.short_id(subject), href=address),
+            formatting.number(finding.turn),
+            formatting.number(finding.token),
             el(".wide", finding.detail),
             data_href=address,
         )
 
     count = sum(group.count for group in groups)
-    page = parts.page_number(count, PAGE_SIZE)
+    page = components.page_number(count, PAGE_SIZE)
     findings = latest_findings(store, run, groups, offset=page * PAGE_SIZE, limit=PAGE_SIZE)
-    table = parts.table([">Step", "Where", ">Turn", ">Token", "Detail"], map(row, findings))
-    rollouts = parts.link(
-        "Their rollouts", place.address("rollouts", run=run, finding=kind, step=place.integer("step"))
+    table = components.table([">Step", "Where", ">Turn", ">Token", "Detail"], map(row, findings))
+    rollouts = components.link(
+        "Their rollouts", url_state.address("rollouts", run=run, finding=kind, step=url_state.integer("step"))
     )
-    return parts.section(
-        "Each of them", table, note=el("span.row", rollouts, parts.pager("findings", page, count, PAGE_SIZE))
+    return components.section(
+        "Each of them", table, note=el("span.row", rollouts, components.pager("findings", page, count, PAGE_SIZE))
     )

@@ -5,14 +5,16 @@ from operator import attrgetter
 
 import streamlit as st
 
-from rollscope.dashboard import charts, choose, finding_parts, live, parts, place, tree, words
-from rollscope.dashboard.charts import Chart
 from rollscope.dashboard.data import LONG_PATIENCE, PATIENCE, current_store
-from rollscope.dashboard.tree import Content, Element, el
-from rollscope.queries import OpenCall, Problem, Store, overview
-from rollscope.queries.finding_counts import combine, findings_by_step
-from rollscope.queries.overview import StepPoint, StepProgress
-from rollscope.queries.stuck import problems_among, running_calls
+from rollscope.dashboard.panels import charts, finding_list, live, selection
+from rollscope.dashboard.panels.charts import Chart
+from rollscope.dashboard.ui import components, elements, formatting, url_state
+from rollscope.dashboard.ui.elements import Content, Element, el
+from rollscope.queries import OpenCall, Problem, Store
+from rollscope.queries.checks.summary import combine, findings_by_step
+from rollscope.queries.reports import overview
+from rollscope.queries.reports.overview import StepPoint, StepProgress
+from rollscope.queries.reports.stuck import problems_among, running_calls
 
 SHOWN_PROBLEMS = 5
 SHOWN_FINDINGS = 4
@@ -45,25 +47,25 @@ _END_COLOURS = {
 
 def show() -> None:
     store = current_store()
-    run = choose.run(store)
+    run = selection.run(store)
     live.follow(store, run)
     live.redraw_on_change(lambda: overview.is_recording(store, run))
     live.redraw_on_change(lambda: store.runs[run].losses())
     with st.container(horizontal=True, vertical_alignment="center"):
-        choose.heading(run)
-        choose.run_box(store, run)
+        selection.heading(run)
+        selection.run_box(store, run)
         other = _other_run(store, run)
-    tree.draw("health", _health(store, run))
+    elements.draw("health", _health(store, run))
     findings = st.container()  # They can take longest, so they are filled in last.
     _curves(store, run, other)
     with findings:
-        tree.draw("top-findings", _findings(store, run))
+        elements.draw("top-findings", _findings(store, run))
 
 
 def _other_run(store: Store, run: str) -> str | None:
     if not (others := sorted(store.runs.keys() - {run})):
         return None
-    other = place.compact_select("Overlay", "compare", others, "Overlay another run", 260)
+    other = url_state.compact_select("Overlay", "compare", others, "Overlay another run", 260)
     return other if other in others else None
 
 
@@ -73,19 +75,23 @@ def _health(store: Store, run: str) -> Content:
     if problems := problems_among(store, calls):
         state: Content = [_problem(problem) for problem in problems[:SHOWN_PROBLEMS]]
     elif overview.is_recording(store, run):
-        state = parts.notice("good", "Recording.", "No call is stuck.")
+        state = components.notice("good", "Recording.", "No call is stuck.")
     elif totals.total_steps:
-        state = parts.notice("quiet", "Nothing is recording to this run now.")
+        state = components.notice("quiet", "Nothing is recording to this run now.")
     else:
-        state = parts.notice("quiet", "Waiting for the first rollout.", "This page updates by itself.")
+        state = components.notice("quiet", "Waiting for the first rollout.", "This page updates by itself.")
     losses = [el("", f"{loss.count:,} x {loss.reason}") for loss in overview.losses(store, run)]
     so_far = "+" * (len(totals.by_step) < totals.total_steps)
     counts = {name: f"{sum(map(attrgetter(field), totals.rows)):,}{so_far}" for field, name in TOTALS.items()}
     return [
-        el(".stack", state, losses and parts.notice("warning", "The recorder lost something.", el(".advice", losses))),
+        el(
+            ".stack",
+            state,
+            losses and components.notice("warning", "The recorder lost something.", el(".advice", losses)),
+        ),
         el(
             ".health",
-            el(".card", parts.figures(counts)),
+            el(".card", components.figures(counts)),
             el(".card", [_progress(run, step) for step in overview.step_progress(store, run)], _running(calls)),
         ),
     ]
@@ -98,47 +104,47 @@ def _problem(problem: Problem) -> Element:
         el(
             ".row",
             el("strong", problem.headline),
-            parts.link("Replay the oldest", place.replay(call.trajectory_id, call.turn)),
+            components.link("Replay the oldest", url_state.replay(call.trajectory_id, call.turn)),
         ),
         el("", problem.explanation),
         el("pre", "\n".join(problem.details)),
-        call.stack and parts.details("The whole stack", el("pre.raw", "\n".join(call.stack))),
+        call.stack and components.details("The whole stack", el("pre.raw", "\n".join(call.stack))),
         key=repr(problem.key),
     )
 
 
 def _progress(run: str, step: StepProgress) -> Element:
-    name = parts.link(
-        el("strong", words.step_name(step.step, step.validate)), place.step(run, step.step, step.validate)
+    name = components.link(
+        el("strong", formatting.step_name(step.step, step.validate)), url_state.step(run, step.step, step.validate)
     )
     done = f"{step.finished:,} of {step.expected:,} rollouts finished" + f", {step.failed:,} failed" * bool(step.failed)
-    return el(".progress", el(".row", name, el("span.muted", done)), parts.meter(step.finished / step.expected))
+    return el(".progress", el(".row", name, el("span.muted", done)), components.meter(step.finished / step.expected))
 
 
 def _running(calls: list[OpenCall]) -> Element | None:
     rows = [
-        parts.row(
-            parts.link(call.name, place.replay(call.trajectory_id, call.turn)),
-            parts.badge(call.state, "error" if call.state == "stuck" else None),
+        components.row(
+            components.link(call.name, url_state.replay(call.trajectory_id, call.turn)),
+            components.badge(call.state, "error" if call.state == "stuck" else None),
             el(".clipped.mono", (call.arguments or "")[:200]),
-            words.duration(call.age_seconds),
+            formatting.duration(call.age_seconds),
             key=call.span_id,
         )
         for call in calls[:SHOWN_RUNNING_CALLS]
     ]
-    summary = el("summary", f"{words.count(len(calls), 'call')} running now")
-    table = el(".scrolls", parts.table(["Call", "State", "Arguments", ">Age"], rows))
+    summary = el("summary", f"{formatting.count(len(calls), 'call')} running now")
+    table = el(".scrolls", components.table(["Call", "State", "Arguments", ">Age"], rows))
     return el("details", summary, table, hidden=not calls)  # Hidden, not absent, so that it stays open between calls.
 
 
 def _findings(store: Store, run: str) -> Content:
     found = findings_by_step(store, run, patience=PATIENCE)
     live.redraw_while(not found.is_final)
-    groups, reading = combine(found.rows), parts.progress_note(len(found.by_step), found.total_steps)
+    groups, reading = combine(found.rows), components.progress_note(len(found.by_step), found.total_steps)
     worst = combine({group.kind: group for group in reversed(groups)}.values())  # one of each kind
-    everything = bool(groups) and parts.link(f"See all {len(groups):,}", place.address("findings", run=run))
-    body = finding_parts.summary(run, worst[:SHOWN_FINDINGS]) if groups else not reading and el("p.muted", "None.")
-    return found.total_steps > 0 and parts.section("Findings", body, note=el("span.row", reading, everything))
+    everything = bool(groups) and components.link(f"See all {len(groups):,}", url_state.address("findings", run=run))
+    body = finding_list.summary(run, worst[:SHOWN_FINDINGS]) if groups else not reading and el("p.muted", "None.")
+    return found.total_steps > 0 and components.section("Findings", body, note=el("span.row", reading, everything))
 
 
 def _curves(store: Store, run: str, other: str | None) -> None:
@@ -148,7 +154,7 @@ def _curves(store: Store, run: str, other: str | None) -> None:
     if not any(points.values()):
         return
     hint = "Finished steps, with validation dotted. Click a point to open its step. Drag to zoom."
-    tree.draw("curves", parts.section("By step", note=hint))
+    elements.draw("curves", components.section("By step", note=hint))
 
     def curve(field: str, title: str, unit: str) -> Chart:
         lines = [
@@ -188,7 +194,7 @@ def _end_reasons(run: str, points: list[StepPoint]) -> Chart:
     def share_of(reason: str) -> list[charts.Series]:
         colour = _END_COLOURS.get(reason) or next(spare)
         return charts.series(
-            run, words.label(reason), colour, training, lambda p: p.end_reasons.get(reason, 0) / p.rollouts
+            run, formatting.label(reason), colour, training, lambda p: p.end_reasons.get(reason, 0) / p.rollouts
         )
 
     reasons = sorted({reason for point in training for reason in point.end_reasons})

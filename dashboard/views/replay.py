@@ -5,62 +5,65 @@ from itertools import pairwise
 
 import streamlit as st
 
-from rollscope.dashboard import choose, live, parts, place, tree, words
-from rollscope.dashboard.conversation import Conversation
 from rollscope.dashboard.data import current_store
-from rollscope.dashboard.tree import Content, Element, el
+from rollscope.dashboard.panels import live, selection
+from rollscope.dashboard.panels.conversation import Conversation
+from rollscope.dashboard.ui import components, elements, formatting, url_state
+from rollscope.dashboard.ui.elements import Content, Element, el
 from rollscope.dashboard.views import tokens
 from rollscope.queries import Replay
-from rollscope.queries.finding_counts import findings_of_rollout
-from rollscope.queries.replay import Sequence, Span, Turn, as_json
+from rollscope.queries.checks.summary import findings_of_rollout
+from rollscope.queries.conversation.replay import Sequence, Span, Turn, as_json
 
 
 def show() -> None:
-    if place.integer("token") is not None:  # the link of a finding, as `rollscope findings` prints it
+    if url_state.integer("token") is not None:  # the link of a finding, as `rollscope findings` prints it
         tokens.show()
         return
     store = current_store()
-    replay = choose.rollout(store)
+    replay = selection.rollout(store)
     live.follow(store, replay.run, [replay.step])
     live.redraw_while(replay.status == "running")
     findings = findings_of_rollout(store, replay, patience=0)
     live.redraw_while(not findings.is_final)
 
     with st.container(horizontal=True, vertical_alignment="center"):
-        to_tokens = el(".row.end", el("a.button", "Tokens", href=place.tokens(replay.trajectory_id)))
-        choose.heading(replay.run, *choose.trail_to(replay), aside=to_tokens)
+        to_tokens = el(".row.end", el("a.button", "Tokens", href=url_state.tokens(replay.trajectory_id)))
+        selection.heading(replay.run, *selection.trail_to(replay), aside=to_tokens)
         name = f"rollout-{''.join(filter(str.isalnum, replay.trajectory_id))}.json"
         st.download_button(
             "Download JSON", lambda: as_json(replay), name, "application/json", on_click="ignore", key="download"
         )
-    tree.draw("summary", _summary(replay))
+    elements.draw("summary", _summary(replay))
     if replay.turns:
-        tree.mount("player", "player", {"trajectory": replay.trajectory_id, "isRunning": replay.status == "running"})
-    conversation = Conversation(store, replay, findings.rows, opened=place.integer("prompt"))
+        elements.mount(
+            "player", "player", {"trajectory": replay.trajectory_id, "isRunning": replay.status == "running"}
+        )
+    conversation = Conversation(store, replay, findings.rows, opened=url_state.integer("prompt"))
     side = el("aside", _context(replay), _segments(replay), _waterfall(replay))
-    tree.draw("replay", el(".replay", conversation.draw(), side, key=replay.trajectory_id))
+    elements.draw("replay", el(".replay", conversation.draw(), side, key=replay.trajectory_id))
 
 
 def _summary(replay: Replay) -> Content:
     counted = [turn.output_tokens for turn in replay.turns if turn.output_tokens is not None]
     figures = {
-        "Status": parts.badge(replay.status),
-        "End": words.label(replay.end_reason or words.MISSING),
-        "Reward": words.number(replay.reward),
-        "Advantage": words.number(replay.advantage, signed=True),
+        "Status": components.badge(replay.status),
+        "End": formatting.label(replay.end_reason or formatting.MISSING),
+        "Reward": formatting.number(replay.reward),
+        "Advantage": formatting.number(replay.advantage, signed=True),
         "Turns": f"{len(replay.turns):,}",
-        "Generated tokens": words.number(sum(counted) if counted else None),
-        "Took": words.duration(replay.seconds),
-        "Loop": el("span.small", replay.agent or words.MISSING),
+        "Generated tokens": formatting.number(sum(counted) if counted else None),
+        "Took": formatting.duration(replay.seconds),
+        "Loop": el("span.small", replay.agent or formatting.MISSING),
     }
     return [
-        el(".card", parts.figures(figures)),
+        el(".card", components.figures(figures)),
         replay.pruned
-        and parts.notice("quiet", "Its tokens and text were pruned.", "The numbers, times and errors are left."),
+        and components.notice("quiet", "Its tokens and text were pruned.", "The numbers, times and errors are left."),
         replay.imported and el(".notice", replay.imported),
         replay.speller is None
         and any(turn.new_prompt_ids for turn in replay.turns)
-        and parts.notice("quiet", "This run has no readable tokenizer, so tokens are shown as ids."),
+        and components.notice("quiet", "This run has no readable tokenizer, so tokens are shown as ids."),
     ]
 
 
@@ -71,7 +74,9 @@ def _context(replay: Replay) -> Element | None:
 
     def column(turn: Turn) -> Element:
         is_compressed = bool(replay.compressions_of(turn.turn))
-        sizes = f"{words.number(turn.prompt_tokens)} in the prompt, {words.number(turn.output_tokens)} generated"
+        sizes = (
+            f"{formatting.number(turn.prompt_tokens)} in the prompt, {formatting.number(turn.output_tokens)} generated"
+        )
         return el(
             "a",
             el(
@@ -80,7 +85,7 @@ def _context(replay: Replay) -> Element | None:
                 data_phase="compression" if is_compressed else "other",
             ),
             el("i", style=f"height:{(turn.output_tokens or 0) / longest:.1%}", data_phase="generating"),
-            href=place.replay(replay.trajectory_id, turn.turn),
+            href=url_state.replay(replay.trajectory_id, turn.turn),
             title=f"Turn {turn.turn}: {sizes}" + ", after a compression" * is_compressed,
             data_turn=turn.turn,
         )
@@ -90,7 +95,7 @@ def _context(replay: Replay) -> Element | None:
     )
     legend = el(".legend", (el("span", label, data_phase=phase) for phase, label in keys.items()))
     chart = el(".activity.context", map(column, replay.turns))
-    return parts.section("Context by turn", chart, legend, note=f"up to {longest:,} tokens")
+    return components.section("Context by turn", chart, legend, note=f"up to {longest:,} tokens")
 
 
 def _segments(replay: Replay) -> Element | None:
@@ -104,21 +109,21 @@ def _segments(replay: Replay) -> Element | None:
             el("i", style=f"flex:{max(stop - start, 0)}", data_phase="trained" if index % 2 else "other")
             for index, (start, stop) in enumerate(pairwise(edges))
         ]
-        address = place.tokens(replay.trajectory_id, sequence=sequence.sequence)
+        address = url_state.tokens(replay.trajectory_id, sequence=sequence.sequence)
         reward = replay.reward if sequence.reward is None else sequence.reward
-        outcome = f"reward {words.number(reward)}, advantage {words.number(sequence.advantage, signed=True)}"
+        outcome = f"reward {formatting.number(reward)}, advantage {formatting.number(sequence.advantage, signed=True)}"
         return el(
             ".segment",
             el(
                 ".row.spread",
-                parts.link(f"Sequence {sequence.sequence}", address),
+                components.link(f"Sequence {sequence.sequence}", address),
                 el("span.small.muted", f"{sequence.trained_tokens:,} of {edges[-1]:,} tokens train"),
             ),
             el(".split", runs, title="The mask: trained tokens are green", data_href=address),
             el(".small.muted", outcome),
         )
 
-    return parts.section("Training sequences", map(segment, replay.sequences)) if replay.sequences else None
+    return components.section("Training sequences", map(segment, replay.sequences)) if replay.sequences else None
 
 
 def _waterfall(replay: Replay) -> Element | None:
@@ -148,9 +153,9 @@ def _waterfall(replay: Replay) -> Element | None:
             "a.lane",
             el("span", name),
             el(".track", el("b", style=style, data_phase=phase, data_status=span.status)),
-            el("span", words.duration(seconds if span.status == "running" else span.seconds)),
-            href=None if turn is None else place.replay(replay.trajectory_id, turn),
+            el("span", formatting.duration(seconds if span.status == "running" else span.seconds)),
+            href=None if turn is None else url_state.replay(replay.trajectory_id, turn),
             data_turn=turn,
         )
 
-    return parts.section("Spans", el(".waterfall", (lane(*entry) for entry in timed)))
+    return components.section("Spans", el(".waterfall", (lane(*entry) for entry in timed)))

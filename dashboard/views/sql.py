@@ -4,12 +4,12 @@ from pathlib import Path
 
 import streamlit as st
 
-from rollscope.dashboard import parts, place, tree, words
 from rollscope.dashboard.data import current_store
-from rollscope.dashboard.tree import Content, Element, el
+from rollscope.dashboard.ui import components, elements, formatting, url_state
+from rollscope.dashboard.ui.elements import Content, Element, el
 from rollscope.queries import Store
 from rollscope.queries.cells import as_text, csv_line
-from rollscope.queries.sandbox import Refusal, Sandbox, Table, examples, schema
+from rollscope.queries.console.sandbox import Refusal, Sandbox, Table, examples, schema
 
 SHOWN_ROWS = 500
 SHOWN_CHARACTERS = 300
@@ -24,7 +24,7 @@ def show() -> None:
     store = current_store()
     sandbox = _sandbox(store.directory)
     limits = f"Every view holds all runs. A query can only read them, and is stopped after {sandbox.time_limit:g} s."
-    tree.draw("heading", el("nav.heading", el("h1", "SQL"), el("span.muted", limits)))
+    elements.draw("heading", el("nav.heading", el("h1", "SQL"), el("span.muted", limits)))
     editor, reference = st.columns([3, 1], gap="medium")
     with editor:
         box = {
@@ -32,11 +32,11 @@ def show() -> None:
             "label_visibility": "collapsed",
             "placeholder": "SELECT step, avg(reward) FROM trajectories GROUP BY step",
         }
-        query = place.text_box("Query", "query", widget=st.text_area, **box)
+        query = url_state.text_box("Query", "query", widget=st.text_area, **box)
         buttons = st.container(horizontal=True, vertical_alignment="center")
         is_asked_again = buttons.button("Run", type="primary", help="Or press Ctrl+Enter in the query")
     with reference:
-        tree.draw("reference", _reference(store))
+        elements.draw("reference", _reference(store))
     if query is None:
         return
     with editor:
@@ -45,10 +45,10 @@ def show() -> None:
                 st.session_state["answered"] = query, _answer(sandbox, query)
         answer: Table | Refusal = st.session_state["answered"][1]
         if isinstance(answer, Refusal):
-            tree.draw("answer", el(".failure", el("pre", str(answer))))
+            elements.draw("answer", el(".failure", el("pre", str(answer))))
             return
         buttons.download_button("Download CSV", lambda: _as_csv(answer), "query.csv", "text/csv", on_click="ignore")
-        tree.draw("answer", _table(answer))
+        elements.draw("answer", _table(answer))
 
 
 def _answer(sandbox: Sandbox, query: str) -> Table | Refusal:
@@ -70,20 +70,20 @@ def _table(table: Table) -> Content:
             return el("span.muted", "NULL")
         if column == "trajectory_id":
             turn = row[table.columns.index("turn")] if "turn" in table.columns else None
-            return el("a.mono", str(value), href=place.replay(str(value), turn if isinstance(turn, int) else None))
+            return el("a.mono", str(value), href=url_state.replay(str(value), turn if isinstance(turn, int) else None))
         text = f"{value:.6g}" if isinstance(value, float) else as_text(value)
         return el("span.cell", text[:SHOWN_CHARACTERS] + "…" * (len(text) > SHOWN_CHARACTERS))
 
     shown = table.rows[:SHOWN_ROWS]
     is_number = [any(type(row[index]) in (int, float) for row in shown) for index in range(len(table.columns))]
     names = [(">" if right else " ") + name for name, right in zip(table.columns, is_number, strict=True)]
-    rows = (parts.row(*(cell(*pair, row) for pair in zip(table.columns, row, strict=True))) for row in shown)
-    facts = f"{words.count(len(table.rows), 'row')} in {words.duration(table.seconds)}."
+    rows = (components.row(*(cell(*pair, row) for pair in zip(table.columns, row, strict=True))) for row in shown)
+    facts = f"{formatting.count(len(table.rows), 'row')} in {formatting.duration(table.seconds)}."
     facts += f" The first {SHOWN_ROWS} are shown, and the download has all." * (len(table.rows) > SHOWN_ROWS)
-    cut = table.is_cut and parts.notice(
+    cut = table.is_cut and components.notice(
         "warning", "The result is too large, and was cut.", "`rollscope sql` gives all of it."
     )
-    return [cut, el(".muted", facts), parts.table(names, rows)]
+    return [cut, el(".muted", facts), components.table(names, rows)]
 
 
 def _reference(store: Store) -> Content:
@@ -93,5 +93,7 @@ def _reference(store: Store) -> Content:
         )
         return el("details", el("summary.mono", name), el(".columns", lines))
 
-    links = (el("", parts.link(title, place.address("sql", query=query))) for title, query in examples().items())
+    links = (
+        el("", components.link(title, url_state.address("sql", query=query))) for title, query in examples().items()
+    )
     return el(".card", el("h3", "Examples"), links, el("h3", "Views"), (view(v.view, v.columns) for v in schema(store)))

@@ -4,14 +4,16 @@ import math
 
 import streamlit as st
 
-from rollscope.dashboard import choose, finding_parts, live, parts, place, step_parts, tree, words
 from rollscope.dashboard.data import PATIENCE, current_store
-from rollscope.dashboard.tree import Content, Element, el
-from rollscope.queries import Store, overview
-from rollscope.queries.finding_counts import combine, findings_by_step
-from rollscope.queries.groups import groups_of_step
-from rollscope.queries.overview import StepProgress
-from rollscope.queries.timeline import PHASES, Bar, Lane, Timeline, load_timeline
+from rollscope.dashboard.panels import finding_list, live, selection, step_header
+from rollscope.dashboard.ui import components, elements, formatting, url_state
+from rollscope.dashboard.ui.elements import Content, Element, el
+from rollscope.queries import Store
+from rollscope.queries.checks.summary import combine, findings_by_step
+from rollscope.queries.reports import overview
+from rollscope.queries.reports.groups import groups_of_step
+from rollscope.queries.reports.overview import StepProgress
+from rollscope.queries.reports.timeline import PHASES, Bar, Lane, Timeline, load_timeline
 
 LANES_PER_PAGE = 64
 SHOWN_AWAITED = 5
@@ -22,46 +24,47 @@ MOMENTS = 120
 
 def show() -> None:
     store = current_store()
-    run = choose.run(store)
-    step = choose.step(store, run)
+    run = selection.run(store)
+    step = selection.step(store, run)
     live.follow(store, run)
     live.redraw_while(step.running > 0)
     with st.container(horizontal=True, vertical_alignment="center"):
-        title = words.step_name(step.step, step.validate)
-        choose.heading(run, (title, None), aside=step_parts.neighbours(store, run, step, "step"))
-        choose.run_box(store, run)
+        title = formatting.step_name(step.step, step.validate)
+        selection.heading(run, (title, None), aside=step_header.neighbours(store, run, step, "step"))
+        selection.run_box(store, run)
     timeline = load_timeline(store, run, step.step, step.validate)
-    tree.draw("step", _figures(store, run, step, timeline), _time(timeline), _groups(store, run, step))
-    tree.draw("step-findings", _findings(store, run, step))
+    elements.draw("step", _figures(store, run, step, timeline), _time(timeline), _groups(store, run, step))
+    elements.draw("step-findings", _findings(store, run, step))
 
 
 def _figures(store: Store, run: str, step: StepProgress, timeline: Timeline | None) -> Element:
     point = overview.step_point(store, run, step.step, step.validate)
-    where = place.step_parameters(step.step, step.validate)
-    rollouts = place.address("rollouts", run=run, **{**where, "split": where["split"] or "training"})
+    where = url_state.step_parameters(step.step, step.validate)
+    rollouts = url_state.address("rollouts", run=run, **{**where, "split": where["split"] or "training"})
     figures = {
-        "Rollouts finished": parts.link(f"{step.finished:,} of {step.expected:,}", rollouts, "List them"),
+        "Rollouts finished": components.link(f"{step.finished:,} of {step.expected:,}", rollouts, "List them"),
         "Failed": f"{step.failed:,}",
-        "Mean reward": words.number(point.reward if point else None),
-        "Turns per rollout": words.number(point.turns if point else None),
-        "Failed tool calls": words.percent(point.failed_call_share if point else None),
-        "Running for" if step.running else "Took": words.duration(timeline.seconds if timeline else None),
+        "Mean reward": formatting.number(point.reward if point else None),
+        "Turns per rollout": formatting.number(point.turns if point else None),
+        "Failed tool calls": formatting.percent(point.failed_call_share if point else None),
+        "Running for" if step.running else "Took": formatting.duration(timeline.seconds if timeline else None),
     }
-    return el(".card", parts.figures(figures))
+    return el(".card", components.figures(figures))
 
 
 def _time(timeline: Timeline | None) -> Content:
     if timeline is None:
-        return parts.section("Timeline", el("p.muted", "This step's times are not on record."))
+        return components.section("Timeline", el("p.muted", "This step's times are not on record."))
     shares = timeline.shares()
     split = el(".split", (el("i", style=f"flex:{share:.4f}", data_phase=phase) for phase, share in shares.items()))
     legend = el(
-        ".legend", (el("span", f"{phase} {words.percent(share)}", data_phase=phase) for phase, share in shares.items())
+        ".legend",
+        (el("span", f"{phase} {formatting.percent(share)}", data_phase=phase) for phase, share in shares.items()),
     )
     return [
         el(
             ".two",
-            parts.section("Where the time went", split, legend, _activity(timeline), note="All rollouts together"),
+            components.section("Where the time went", split, legend, _activity(timeline), note="All rollouts together"),
             _awaited(timeline),
         ),
         _lanes(timeline),
@@ -75,7 +78,7 @@ def _activity(timeline: Timeline) -> Element:
 
     def column(index: int, moment: dict[str, int]) -> Element:
         busy = {phase: count for phase, count in moment.items() if count}
-        at = words.duration((index + 0.5) * timeline.seconds / MOMENTS)
+        at = formatting.duration((index + 0.5) * timeline.seconds / MOMENTS)
         title = f"After {at}: " + (", ".join(f"{count:,} {phase}" for phase, count in busy.items()) or "nothing")
         return el(
             "", (el("i", style=f"height:{n / peak:.1%}", data_phase=phase) for phase, n in busy.items()), title=title
@@ -85,7 +88,7 @@ def _activity(timeline: Timeline) -> Element:
         ".row.spread.muted.small",
         el("span", "0"),
         el("span", f"Calls in flight, up to {peak:,}"),
-        el("span", words.duration(timeline.seconds)),
+        el("span", formatting.duration(timeline.seconds)),
     )
     return el("", el(".activity", (column(*pair) for pair in enumerate(moments))), axis)
 
@@ -93,43 +96,43 @@ def _activity(timeline: Timeline) -> Element:
 def _awaited(timeline: Timeline) -> Element:
     lanes, start = timeline.awaited(), timeline.tail_start
     if start is None:
-        return parts.section("Who the others waited for", el("p.muted", "Most rollouts are still running."))
+        return components.section("Who the others waited for", el("p.muted", "Most rollouts are still running."))
     if not lanes:
-        return parts.section("Who the others waited for", el("p.muted", "No rollout finished after the others."))
+        return components.section("Who the others waited for", el("p.muted", "No rollout finished after the others."))
 
     def row(lane: Lane) -> Element:
         longest = max(lane.bars, key=lambda bar: bar.seconds, default=None)
-        address = place.replay(lane.trajectory_id, longest.turn if longest else None)
+        address = url_state.replay(lane.trajectory_id, longest.turn if longest else None)
         name = [
-            parts.link(words.short_id(lane.trajectory_id), address),
-            lane.status != "ok" and parts.badge(lane.status),
+            components.link(formatting.short_id(lane.trajectory_id), address),
+            lane.status != "ok" and components.badge(lane.status),
         ]
         wait = longest is not None and el("span.keyed.clipped", _describe(longest), data_phase=longest.phase)
-        return parts.row(
-            el(".row", name), wait, words.duration(lane.end - start), data_href=address, key=lane.trajectory_id
+        return components.row(
+            el(".row", name), wait, formatting.duration(lane.end - start), data_href=address, key=lane.trajectory_id
         )
 
     tail = timeline.seconds - start
-    share = words.percent(tail / timeline.seconds)
-    note = f"{words.count(len(lanes), 'rollout')} added {words.duration(tail)}, {share} of the step"
-    table = parts.table(["Rollout", "Its longest call", ">Late by"], map(row, lanes[:SHOWN_AWAITED]))
-    return parts.section("Who the others waited for", table, note=note)
+    share = formatting.percent(tail / timeline.seconds)
+    note = f"{formatting.count(len(lanes), 'rollout')} added {formatting.duration(tail)}, {share} of the step"
+    table = components.table(["Rollout", "Its longest call", ">Late by"], map(row, lanes[:SHOWN_AWAITED]))
+    return components.section("Who the others waited for", table, note=note)
 
 
 def _describe(bar: Bar) -> str:
     what = bar.phase if bar.tool is None else f"{bar.tool} queued" if bar.phase == "queued" else bar.tool
-    state = "" if bar.status == "ok" else f", {words.label(bar.status)}"
-    return f"{what}{'' if bar.turn is None else f' in turn {bar.turn}'}: {words.duration(bar.seconds)}{state}"
+    state = "" if bar.status == "ok" else f", {formatting.label(bar.status)}"
+    return f"{what}{'' if bar.turn is None else f' in turn {bar.turn}'}: {formatting.duration(bar.seconds)}{state}"
 
 
 def _lanes(timeline: Timeline) -> Element:
     count, length = len(timeline.lanes), timeline.seconds or 1
-    page = parts.page_number(count, LANES_PER_PAGE)
+    page = components.page_number(count, LANES_PER_PAGE)
 
     def bar(lane: Lane, bar: Bar) -> Element:
         return el(
             "a",
-            href=place.replay(lane.trajectory_id, bar.turn),
+            href=url_state.replay(lane.trajectory_id, bar.turn),
             title=_describe(bar),
             style=f"left:{bar.start / length:.3%};width:{bar.seconds / length:.3%}",
             data_phase=bar.phase,
@@ -139,8 +142,8 @@ def _lanes(timeline: Timeline) -> Element:
 
     def lane(lane: Lane) -> Element:
         life = el("i", style=f"left:{lane.start / length:.3%};width:{(lane.end - lane.start) / length:.3%}")
-        outcome = words.number(lane.reward) if lane.status == "ok" else parts.badge(lane.status)
-        name = el("a.mono", words.short_id(lane.trajectory_id), href=place.replay(lane.trajectory_id))
+        outcome = formatting.number(lane.reward) if lane.status == "ok" else components.badge(lane.status)
+        name = el("a.mono", formatting.short_id(lane.trajectory_id), href=url_state.replay(lane.trajectory_id))
         track = el(".track", life, (bar(lane, each) for each in lane.bars))
         return el(".lane", name, track, el("span", outcome), key=lane.trajectory_id)
 
@@ -151,8 +154,8 @@ def _lanes(timeline: Timeline) -> Element:
         el(".lane.axis", el("span", "Rollout"), el(".track", ticks), el("span", "Reward")),
         map(lane, shown),
     )
-    pager = parts.pager("step", page, count, LANES_PER_PAGE)
-    return parts.section(
+    pager = components.pager("step", page, count, LANES_PER_PAGE)
+    return components.section(
         "Timeline", lanes, note=el("span.row", "The last to finish first. Click a bar to open its turn.", pager)
     )
 
@@ -166,9 +169,11 @@ def _ticks(seconds: float) -> list[tuple[float, str]]:
 
 def _groups(store: Store, run: str, step: StepProgress) -> Content:
     groups = groups_of_step(store, run, step.step, step.validate)
-    everything = place.address("groups", run=run, **place.step_parameters(step.step, step.validate))
-    note = parts.link(f"See all {len(groups):,}", everything)
-    return bool(groups) and parts.section("Groups", step_parts.group_table(run, groups, slice(SHOWN_GROUPS)), note=note)
+    everything = url_state.address("groups", run=run, **url_state.step_parameters(step.step, step.validate))
+    note = components.link(f"See all {len(groups):,}", everything)
+    return bool(groups) and components.section(
+        "Groups", step_header.group_table(run, groups, slice(SHOWN_GROUPS)), note=note
+    )
 
 
 def _findings(store: Store, run: str, step: StepProgress) -> Content:
@@ -176,6 +181,6 @@ def _findings(store: Store, run: str, step: StepProgress) -> Content:
     live.redraw_while(not found.is_final)
     groups = combine(found.rows)
     if not groups:
-        return parts.section("Findings", el("p.muted", "None in this step." if found.by_step else "Looking..."))
-    note = parts.link(f"See all {len(groups):,}", place.address("findings", run=run, step=step.step))
-    return parts.section("Findings", finding_parts.summary(run, groups[:SHOWN_FINDINGS], step=step.step), note=note)
+        return components.section("Findings", el("p.muted", "None in this step." if found.by_step else "Looking..."))
+    note = components.link(f"See all {len(groups):,}", url_state.address("findings", run=run, step=step.step))
+    return components.section("Findings", finding_list.summary(run, groups[:SHOWN_FINDINGS], step=step.step), note=note)

@@ -5,24 +5,25 @@ import math
 from itertools import groupby
 from typing import Any
 
-from rollscope.dashboard import choose, finding_parts, live, place, tree, words
 from rollscope.dashboard.data import NothingToShow, current_store
-from rollscope.dashboard.tree import Element, el
+from rollscope.dashboard.panels import finding_list, live, selection
+from rollscope.dashboard.ui import elements, formatting, url_state
+from rollscope.dashboard.ui.elements import Element, el
 from rollscope.queries import Replay
-from rollscope.queries.audit import Origin, TrainedSequence, trained_sequences
-from rollscope.queries.finding_counts import findings_of_rollout
-from rollscope.queries.turn_tokens import context_of
+from rollscope.queries.checks.summary import findings_of_rollout
+from rollscope.queries.conversation.trained_tokens import Origin, TrainedSequence, trained_sequences
+from rollscope.queries.conversation.turn_tokens import context_of
 
 SHOWN_FINDINGS = 5
 
 
 def show() -> None:
     store = current_store()
-    replay = choose.rollout(store)
+    replay = selection.rollout(store)
     live.follow(store, replay.run, [replay.step])
-    turn, token = place.integer("turn"), place.integer("token")
-    back = el(".row.end", el("a.button", "Replay", href=place.replay(replay.trajectory_id, turn)))
-    choose.heading(replay.run, *choose.trail_to(replay), ("Tokens", None), aside=back)
+    turn, token = url_state.integer("turn"), url_state.integer("token")
+    back = el(".row.end", el("a.button", "Replay", href=url_state.replay(replay.trajectory_id, turn)))
+    selection.heading(replay.run, *selection.trail_to(replay), ("Tokens", None), aside=back)
 
     sequences = trained_sequences(store, replay.run, replay.trajectory_id) if replay.sequences else []
     shown = _sequence_asked_for(sequences, turn, token)
@@ -40,12 +41,12 @@ def show() -> None:
         for f in findings.rows
         if f.token is not None and f.sequence == number and (number is not None or f.turn == turn)
     ]
-    tree.draw(
+    elements.draw(
         "sequences",
         _tabs(replay, sequences, number, turn),
-        el(".stack", map(finding_parts.in_place, own[:SHOWN_FINDINGS])),
+        el(".stack", map(finding_list.in_place, own[:SHOWN_FINDINGS])),
     )
-    tree.mount(
+    elements.mount(
         "tokens",
         "tokens",
         _payload(replay, shown)
@@ -63,7 +64,7 @@ def _sequence_asked_for(
     sequences: list[TrainedSequence], turn: int | None, token: int | None
 ) -> TrainedSequence | None:
     """A token without a sequence counts within its turn's context, and so does a turn that no sequence holds."""
-    if (number := place.integer("sequence")) is not None:
+    if (number := url_state.integer("sequence")) is not None:
         return next((sequence for sequence in sequences if sequence.sequence == number), None)
     if turn is None:
         return sequences[0] if sequences else None
@@ -77,9 +78,9 @@ def _tabs(replay: Replay, sequences: list[TrainedSequence], number: int | None, 
         return el(
             "a.button",
             f"Sequence {sequence.sequence}",
-            el("span.muted", f"{trained:,} of {words.count(len(sequence.ids), 'token')} train"),
-            href=place.address(
-                "tokens", trajectory=replay.trajectory_id, sequence=sequence.sequence, colour=place.text("colour")
+            el("span.muted", f"{trained:,} of {formatting.count(len(sequence.ids), 'token')} train"),
+            href=url_state.address(
+                "tokens", trajectory=replay.trajectory_id, sequence=sequence.sequence, colour=url_state.text("colour")
             ),
             aria_current="page" if sequence.sequence == number else None,
         )
@@ -100,7 +101,7 @@ def _payload(replay: Replay, sequence: TrainedSequence) -> dict[str, Any]:
     speller, distinct = replay.speller, set(sequence.ids)
     runs, start = [], 0
     for origin, members in groupby(sequence.origins):
-        address = place.replay(replay.trajectory_id, origin.turn)
+        address = url_state.replay(replay.trajectory_id, origin.turn)
         runs.append(
             {
                 "start": start,

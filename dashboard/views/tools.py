@@ -5,13 +5,22 @@ from operator import attrgetter
 
 import streamlit as st
 
-from rollscope.dashboard import charts, choose, live, parts, place, tree, words
-from rollscope.dashboard.charts import Chart
 from rollscope.dashboard.data import LONG_PATIENCE, PATIENCE, NothingToShow, current_store
-from rollscope.dashboard.tree import Content, Element, el
-from rollscope.queries import Store, overview
-from rollscope.queries.metadata import MetadataError, find_keys, key_curve
-from rollscope.queries.tools import ErrorGroup, ToolStats, combine_errors, combine_stats, tool_errors, tool_stats
+from rollscope.dashboard.panels import charts, live, selection
+from rollscope.dashboard.panels.charts import Chart
+from rollscope.dashboard.ui import components, elements, formatting, url_state
+from rollscope.dashboard.ui.elements import Content, Element, el
+from rollscope.queries import Store
+from rollscope.queries.reports import overview
+from rollscope.queries.reports.metadata import MetadataError, find_keys, key_curve
+from rollscope.queries.reports.tools import (
+    ErrorGroup,
+    ToolStats,
+    combine_errors,
+    combine_stats,
+    tool_errors,
+    tool_stats,
+)
 
 NO_TOOL = "(malformed or unknown)"
 CHARTED_TOOLS = 6
@@ -22,50 +31,52 @@ _UNKNOWN: Sequence[float | None] = (None,) * len(PERCENTILES)
 
 def show() -> None:
     store = current_store()
-    run = choose.run(store)
+    run = selection.run(store)
     live.follow(store, run)
     stats, errors = tool_stats(store, run, patience=LONG_PATIENCE), tool_errors(store, run, patience=PATIENCE)
     live.redraw_while(not (stats.is_final and errors.is_final))
     with st.container(horizontal=True, vertical_alignment="center"):
-        choose.heading(run, ("Tools", None))
-        tool = place.compact_select(
+        selection.heading(run, ("Tools", None))
+        tool = url_state.compact_select(
             "Tool", "tool", sorted({row.tool for row in stats.rows if row.tool}), "Every tool", 200
         )
-        step = choose.step_box(store, run)
-        choose.run_box(store, run)
+        step = selection.step_box(store, run)
+        selection.run_box(store, run)
 
-    reading = parts.progress_note(len(stats.by_step), stats.total_steps)
+    reading = components.progress_note(len(stats.by_step), stats.total_steps)
     chosen = [row for row in stats.rows if tool in (None, row.tool)]
     totals = combine_stats(row for row in chosen if step in (None, row.step))
     failures = combine_errors(row for row in errors.rows if tool in (None, row.tool) and step in (None, row.step))
-    tree.draw(
+    elements.draw(
         "tools",
         el(".muted", reading),
         _table(run, totals) if totals else not reading and el("p.muted", "No tool call has ended."),
     )
     unfinished = {number for number, _ in overview.unfinished_steps(store, run)}
     charts.grid(_curves(run, [row for row in chosen if row.tool and row.step not in unfinished], totals), columns=4)
-    tree.draw("errors", _errors(failures) if failures else None, parts.section("Any number in the raw metadata"))
+    elements.draw(
+        "errors", _errors(failures) if failures else None, components.section("Any number in the raw metadata")
+    )
     _metadata_chart(store, run, unfinished)
 
 
 def _table(run: str, totals: list[ToolStats]) -> Element:
     def row(stats: ToolStats) -> Element:
-        rollouts = place.address("rollouts", run=run, tool=stats.tool, step=place.integer("step"))
+        rollouts = url_state.address("rollouts", run=run, tool=stats.tool, step=url_state.integer("step"))
         times = [*(stats.call_percentiles or _UNKNOWN), *(stats.queue_percentiles or _UNKNOWN)]
-        return parts.row(
-            el("a.mono", stats.tool, href=place.here("tools", tool=stats.tool))
+        return components.row(
+            el("a.mono", stats.tool, href=url_state.here("tools", tool=stats.tool))
             if stats.tool
             else el("span.muted", NO_TOOL),
-            parts.link(f"{stats.calls:,}", rollouts, "Its rollouts") if stats.tool else f"{stats.calls:,}",
+            components.link(f"{stats.calls:,}", rollouts, "Its rollouts") if stats.tool else f"{stats.calls:,}",
             f"{stats.failures:,}",
-            words.percent(stats.failures / stats.calls),
-            *map(words.duration, times),
+            formatting.percent(stats.failures / stats.calls),
+            *map(formatting.duration, times),
             key=stats.tool,
         )
 
     timings = [f">{phase} {name}" for phase in ("Call", "Queue") for name in PERCENTILES]
-    return parts.table(["Tool", ">Calls", ">Failed", ">Error rate", *timings], map(row, totals))
+    return components.table(["Tool", ">Calls", ">Failed", ">Error rate", *timings], map(row, totals))
 
 
 def _curves(run: str, rows: list[ToolStats], totals: list[ToolStats]) -> list[Chart]:
@@ -99,24 +110,24 @@ def _curves(run: str, rows: list[ToolStats], totals: list[ToolStats]) -> list[Ch
 
 def _errors(groups: list[ErrorGroup]) -> Element:
     def example(trajectory_id: str, turn: int | None, error: str | None, arguments: str | None) -> Content:
-        link = parts.link(f"Rollout {words.short_id(trajectory_id)}", place.replay(trajectory_id, turn))
+        link = components.link(f"Rollout {formatting.short_id(trajectory_id)}", url_state.replay(trajectory_id, turn))
         return el(".example", link, el("pre", arguments), el(".failure", el("pre", error)))
 
     def row(group: ErrorGroup) -> Element:
         message = (group.examples[0]["error"] or "(no message)").partition("\n")[0]
         examples = el("details", el("summary.mono", message), (example(**e) for e in group.examples))
-        return parts.row(
+        return components.row(
             el("span.mono", group.tool) if group.tool else el("span.muted.nowrap", NO_TOOL),
-            parts.badge(group.status),
+            components.badge(group.status),
             el(".wide", examples),
-            words.number(group.step),
+            formatting.number(group.step),
             f"{group.count:,}",
             key=f"{group.tool} {group.status} {group.signature}",
         )
 
-    table = parts.table(["Tool", "Status", "Message", ">Last step", ">Calls"], map(row, groups[:SHOWN_ERRORS]))
+    table = components.table(["Tool", "Status", "Message", ">Last step", ">Calls"], map(row, groups[:SHOWN_ERRORS]))
     left_out = f"The commonest {SHOWN_ERRORS} of {len(groups):,}. " * (len(groups) > SHOWN_ERRORS)
-    return parts.section("Errors", table, note=f"{left_out}Open a message for examples.")
+    return components.section("Errors", table, note=f"{left_out}Open a message for examples.")
 
 
 def _metadata_chart(store: Store, run: str, unfinished: set[int | None]) -> None:
@@ -125,7 +136,7 @@ def _metadata_chart(store: Store, run: str, unfinished: set[int | None]) -> None
         {key.name for key in keys.rows if key.is_number}, key=lambda name: (not name.startswith("tool"), name)
     )
     hint = "Choose a key, or type one such as tool.hits"
-    key = place.compact_select("Metadata key", "key", names, hint, 520, accept_new_options=True)
+    key = url_state.compact_select("Metadata key", "key", names, hint, 520, accept_new_options=True)
     live.redraw_while(not keys.is_final)
     if key is None:
         return

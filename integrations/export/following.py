@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Protocol
 
 from rollscope.queries import QueryError, RunError, Store
-from rollscope.queries.selection import Selection
-from rollscope.queries.stuck import confirm_silence
+from rollscope.queries.export.selection import Selection
+from rollscope.queries.reports.stuck import confirm_silence
 
 MEMORY_LIMIT = "2GB"  # for DuckDB, which would otherwise help itself to most of a training node
 POLL_SECONDS, LONGEST_POLL = 1.0, 30.0

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from rollscope.queries.export_masks import LEFT_OUT, Masks
+from rollscope.queries.conversation.masks import LEFT_OUT, Masks
 from rollscope.tracer.secrets import mask
-from rollscope.tracer.vocabulary import Vocabulary
+from rollscope.tracer.tokens.vocabulary import Vocabulary
 
 # ChatML's and Llama 3's. Under any other template a prompt stays one message.
 _ROLE = re.compile(r"<\|im_start\|>(\w+)\n|<\|start_header_id\|>(\w+)<\|end_header_id\|>\n\n")

@@ -11,12 +11,12 @@ from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
-from rollscope.integrations.export.ledger import key_of
+from rollscope.integrations.export.checkpoints import key_of
 from rollscope.integrations.export.messages import message, prompt_of, shorten, split_roles, text_of, without_closer
 from rollscope.queries import OpenCall, Store
-from rollscope.queries.audit import load_vocabulary
-from rollscope.queries.export_masks import LEFT_OUT, Masks, has_lost_a_mask
-from rollscope.queries.export_spans import SpanRecord
+from rollscope.queries.conversation.masks import LEFT_OUT, Masks, has_lost_a_mask
+from rollscope.queries.conversation.vocabularies import load_vocabulary
+from rollscope.queries.export.spans import SpanRecord
 from rollscope.tracer import raw
 
 Attributes = dict[str, Any]

@@ -11,10 +11,11 @@ import numpy as np
 from rollscope.integrations.export.following import Plan
 from rollscope.integrations.export.messages import prompt_of, shorten, text_of
 from rollscope.queries import Store
-from rollscope.queries.audit import load_vocabulary
-from rollscope.queries.export_masks import Masks, masks_of_step
-from rollscope.queries.export_steps import Batch, Flag, RolloutFigures, flags, rollout_figures, turn_texts
-from rollscope.queries.selection import selected_rollouts
+from rollscope.queries.conversation.masks import Masks
+from rollscope.queries.conversation.vocabularies import load_vocabulary
+from rollscope.queries.export.masks import masks_of_step
+from rollscope.queries.export.selection import selected_rollouts
+from rollscope.queries.export.steps import Batch, Flag, RolloutFigures, flags, rollout_figures, turn_texts
 
 MAX_FLAGGED = 50
 MAX_TOOLS = 20  # Each one adds charts.

@@ -3,15 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
+from rollscope.integrations.export.checkpoints import Ledger, key_of
 from rollscope.integrations.export.following import Plan
-from rollscope.integrations.export.ledger import Ledger, key_of
 from rollscope.integrations.export.sender import Sender
 from rollscope.integrations.export.spans import Draft, SpanBuilder, marker_id
 from rollscope.integrations.export.transports import routing_headers
 from rollscope.queries import OpenCall, Store, stuck_calls
-from rollscope.queries.export_masks import masks_of_step
-from rollscope.queries.export_spans import span_keys, span_records
-from rollscope.queries.selection import selected_rollouts, selected_steps
+from rollscope.queries.export.masks import masks_of_step
+from rollscope.queries.export.selection import selected_rollouts, selected_steps
+from rollscope.queries.export.spans import span_keys, span_records
 
 _REJECTED = "were rejected"
 _KNOWN = "had been sent before (--again sends them again)"

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollscope.integrations.errors import ConfigError
+from rollscope.integrations.export.checkpoints import Ledger, key_of
 from rollscope.integrations.export.following import Outage, Plan
-from rollscope.integrations.export.ledger import Ledger, key_of
 from rollscope.integrations.export.settings import project_of
 from rollscope.integrations.export.step_report import COLUMNS, report_step
 from rollscope.queries import Problem, Store, problems
-from rollscope.queries.export_steps import Batch, batches
+from rollscope.queries.export.steps import Batch, batches
 from rollscope.tracer.secrets import mask, register_environment
 from rollscope.tracer.text import one_line
 

@@ -12,7 +12,7 @@ from rollscope.integrations.importers.target import Target
 from rollscope.integrations.importers.traces import TraceCollector
 from rollscope.integrations.importers.verl_dumps import DumpReader, is_dump_row
 from rollscope.tracer import secrets
-from rollscope.tracer.layout import RunDirectory, RunError
+from rollscope.tracer.format.layout import RunDirectory, RunError
 
 MAX_FOLDERS = 20_000
 REPORTS_FOR_A_FILE = 10

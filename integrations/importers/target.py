@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rollscope.queries import RunError, Store
-from rollscope.queries.export_spans import ImportedRow, imported_rows, span_keys
-from rollscope.tracer.journal import encode_payload
-from rollscope.tracer.layout import RunDirectory, SegmentId
-from rollscope.tracer.records import DeliveryRow, SpanRow, TrajectoryRow, TurnRow
-from rollscope.tracer.sealing import write_segment
-from rollscope.tracer.segments import SEGMENT_BYTES
-from rollscope.tracer.tables import to_tables
+from rollscope.queries.export.spans import ImportedRow, imported_rows, span_keys
+from rollscope.tracer.format.frames import encode_payload
+from rollscope.tracer.format.layout import RunDirectory, SegmentId
+from rollscope.tracer.format.parquet import write_segment
+from rollscope.tracer.format.records import DeliveryRow, SpanRow, TrajectoryRow, TurnRow
+from rollscope.tracer.format.tables import to_tables
+from rollscope.tracer.writer.segments import SEGMENT_BYTES
 
 
 def derived_id(digits: int, *parts: object) -> str:

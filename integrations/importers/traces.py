@@ -10,8 +10,7 @@ from rollscope.integrations.importers.conventions import Message, as_text, first
 from rollscope.integrations.importers.otlp_json import ForeignSpan
 from rollscope.integrations.importers.target import Target, derived_id
 from rollscope.tracer import raw
-from rollscope.tracer.operations import as_number
-from rollscope.tracer.records import (
+from rollscope.tracer.format.records import (
     CompressionRow,
     DeliveryRow,
     OtherSpanRow,
@@ -21,6 +20,7 @@ from rollscope.tracer.records import (
     TrajectoryRow,
     TurnRow,
 )
+from rollscope.tracer.operations import as_number
 from rollscope.tracer.text import storable
 
 _OUR_FAILURES = ("timeout", "cancelled", "lost", "malformed", "unknown_tool", "dropped")

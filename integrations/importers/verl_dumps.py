@@ -10,8 +10,7 @@ from rollscope.integrations.importers.json_files import Entry
 from rollscope.integrations.importers.target import Target, derived_id
 from rollscope.integrations.importers.transcripts import Call, Exchange, split_response
 from rollscope.tracer import raw
-from rollscope.tracer.operations import as_number
-from rollscope.tracer.records import (
+from rollscope.tracer.format.records import (
     CompressionRow,
     DeliveryRow,
     RewardRow,
@@ -20,6 +19,7 @@ from rollscope.tracer.records import (
     TrajectoryRow,
     TurnRow,
 )
+from rollscope.tracer.operations import as_number
 from rollscope.tracer.text import storable
 
 MISSING = ["token ids", "masks", "logprobs", "times", "end_reason", "advantage"]

@@ -11,14 +11,16 @@ from verl.utils.ray_utils import auto_await
 
 from rollscope.integrations.actors import extend_actor
 from rollscope.integrations.errors import ConfigError
-from rollscope.integrations.verl import contract, trainer_hooks, versions
-from rollscope.integrations.verl.context_config import check_loop_config
-from rollscope.integrations.verl.numbering import numbered_rollouts
+from rollscope.integrations.patching import Wrapper
+from rollscope.integrations.verl import versions
+from rollscope.integrations.verl.cluster.sidecars import start_sidecars
+from rollscope.integrations.verl.cluster.spools import start_shipping
+from rollscope.integrations.verl.hooks import contract
+from rollscope.integrations.verl.hooks.numbering import numbered_rollouts
+from rollscope.integrations.verl.hooks.rollout import JobRecorder
+from rollscope.integrations.verl.loops.context_config import check_loop_config
 from rollscope.integrations.verl.options import TRAINER_KEY, pin_directory
-from rollscope.integrations.verl.patching import Wrapper
-from rollscope.integrations.verl.rollout import JobRecorder
-from rollscope.integrations.verl.shipping import start_shipping
-from rollscope.integrations.verl.sidecars import start_sidecars
+from rollscope.integrations.verl.trainer import trainer_hooks
 from rollscope.integrations.verl.worker import TracedAgentLoopWorker
 from rollscope.integrations.vllm import parser_plugin
 from rollscope.integrations.vllm.logs import keep_warnings_visible

@@ -12,9 +12,9 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from rollscope.integrations.errors import ConfigError, suggest
 from rollscope.integrations.export.settings import WANDB_MODES, WEAVE_CLOUD, check_status, is_url, parse_steps
-from rollscope.tracer.layout import RunDirectory, RunError
-from rollscope.tracer.sizes import parse_size
-from rollscope.tracer.thresholds import by_name
+from rollscope.integrations.sizes import parse_size
+from rollscope.tracer.format.layout import RunDirectory, RunError
+from rollscope.tracer.stuck.thresholds import by_name
 
 MANAGER_KEY = "actor_rollout_ref.rollout.agent.agent_loop_manager_class"
 MANAGER = "rollscope.integrations.verl.TracedAgentLoopManager"

@@ -9,10 +9,8 @@ import os
 import re
 import sys
 
-EXTERNAL_MODULES = "VERL_USE_EXTERNAL_MODULES"
-# Set for all of a job's Ray processes, which do not see its command line.
-HAS_MCP_TOOLS = "ROLLSCOPE_HAS_MCP_TOOLS"
-HAS_PARSER_PLUGIN = "ROLLSCOPE_HAS_PARSER_PLUGIN"
+from rollscope.integrations.verl.variables import EXTERNAL_MODULES, HAS_MCP_TOOLS, HAS_PARSER_PLUGIN
+
 _CONCERNS_US = re.compile(r"^(--config-|-c[npd]|\+*rollscope)|=['\"]?rollscope\.|tool[-_]parser[-_]plugin")
 
 
@@ -21,7 +19,7 @@ def is_external_module() -> bool:
 
 
 def _accept_mcp_entries(_registry: object) -> None:
-    from rollscope.integrations.verl.tool_config import accept_mcp_entries
+    from rollscope.integrations.verl.tools.tool_config import accept_mcp_entries
 
     accept_mcp_entries()
 

@@ -9,8 +9,8 @@ from typing import Any
 import wrapt
 
 from rollscope.integrations.errors import ConfigError
+from rollscope.integrations.patching import Wrapper, wrap_family
 from rollscope.integrations.verl import preflight, versions  # noqa: F401 (importing `preflight` switches it on)
-from rollscope.integrations.verl.patching import Wrapper, wrap_family
 
 
 async def _start_workers(original: Wrapper, manager: Any, /, *args: Any, **kwargs: Any) -> None:

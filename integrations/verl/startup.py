@@ -12,8 +12,8 @@ from typing import Any
 import wrapt
 
 from rollscope.integrations.errors import ConfigError
+from rollscope.integrations.verl.variables import EXTERNAL_MODULES, HAS_MCP_TOOLS, HAS_PARSER_PLUGIN
 
-EXTERNAL_MODULES = "VERL_USE_EXTERNAL_MODULES"
 OPT_IN = "rollscope.integrations.verl.record_all"
 
 
@@ -27,7 +27,7 @@ def install() -> None:
 def check(config: Any) -> None:
     from omegaconf import OmegaConf
 
-    from rollscope.integrations.verl import options, preflight
+    from rollscope.integrations.verl import options
     from rollscope.integrations.vllm import parser_plugin
 
     def tell_every_process(flag: str) -> None:
@@ -37,11 +37,12 @@ def check(config: Any) -> None:
     plugin = parser_plugin.engine_settings(rollout).get("tool_parser_plugin")
     if plugin and rollout.get("name") == "vllm":
         parser_plugin.check_file(plugin)
-        tell_every_process(preflight.HAS_PARSER_PLUGIN)
+        tell_every_process(HAS_PARSER_PLUGIN)
 
     concerns_us = _has_opted_in(config) or "rollscope" in config or _manager_name(config).startswith("rollscope.")
     if concerns_us and is_recorded(config):
-        from rollscope.integrations.verl import manager, sidecars
+        from rollscope.integrations.verl import manager
+        from rollscope.integrations.verl.cluster import sidecars
 
         for warning in manager.check_job(config):
             print(f"rollscope: {warning}")
@@ -49,7 +50,7 @@ def check(config: Any) -> None:
         print(f"rollscope: recording to {options.create_run(config)}", flush=True)
         options.pin_directory(config)
         if _check_mcp_tools(rollout.multi_turn.tool_config_path):
-            tell_every_process(preflight.HAS_MCP_TOOLS)
+            tell_every_process(HAS_MCP_TOOLS)
     elif "rollscope" in config:
         options.create_run(config)
         options.pin_directory(config)
@@ -85,7 +86,7 @@ def _manager_name(config: Any) -> str:
 
 def _check_mcp_tools(path: str | None) -> bool:
     """Reach the job's MCP servers, and return whether it has any."""
-    from rollscope.integrations.verl.tool_config import is_mcp, mcp_tool_configs, read_entries
+    from rollscope.integrations.verl.tools.tool_config import is_mcp, mcp_tool_configs, read_entries
     from rollscope.integrations.verl.versions import resolve_config_path
 
     if not path:

@@ -7,13 +7,14 @@ import ray
 from verl import DataProto
 from verl.experimental.agent_loop import AgentLoopWorker
 
-from rollscope.integrations.verl import hooks, versions
-from rollscope.integrations.verl.context_config import register_loops
-from rollscope.integrations.verl.numbering import ROLLOUT_N, numbered_rollouts
+from rollscope.integrations.verl import versions
+from rollscope.integrations.verl.hooks.install import install_hooks
+from rollscope.integrations.verl.hooks.numbering import ROLLOUT_N, numbered_rollouts
+from rollscope.integrations.verl.hooks.rollout import JobRecorder, current_rollout, trace_client
+from rollscope.integrations.verl.hooks.scorer_stacks import ScorerStacks
+from rollscope.integrations.verl.loops.context_config import register_loops
 from rollscope.integrations.verl.options import create_run
-from rollscope.integrations.verl.rollout import JobRecorder, current_rollout, trace_client
-from rollscope.integrations.verl.scorer_stacks import ScorerStacks
-from rollscope.integrations.verl.tool_config import accept_mcp_entries
+from rollscope.integrations.verl.tools.tool_config import accept_mcp_entries
 from rollscope.integrations.vllm.logs import keep_warnings_visible
 from rollscope.tracer.secrets import register_settings
 
@@ -28,7 +29,7 @@ class TracedAgentLoopWorker(AgentLoopWorker):
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         create_run(config)  # Refuse bad options before the tools start.
-        hooks.install()
+        install_hooks()
         accept_mcp_entries()
         register_loops()
         super().__init__(config, *args, **kwargs)

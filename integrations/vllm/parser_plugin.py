@@ -15,7 +15,7 @@ from typing import Any
 import wrapt
 
 from rollscope.integrations.errors import ConfigError, suggest
-from rollscope.integrations.verl.patching import Wrapper, wrap_family
+from rollscope.integrations.patching import Wrapper, wrap_family
 from rollscope.tracer.text import describe_error
 
 ENGINE_KWARGS = "actor_rollout_ref.rollout.engine_kwargs.vllm"

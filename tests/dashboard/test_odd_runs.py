@@ -9,9 +9,10 @@ from click.testing import CliRunner
 from streamlit.testing.v1 import AppTest
 
 from rollscope.cli import main
-from rollscope.dashboard import data, tree
+from rollscope.dashboard import data
+from rollscope.dashboard.ui import elements
 from rollscope.queries import Store
-from rollscope.queries.rollouts import RolloutFilter, find_rollouts
+from rollscope.queries.reports.rollouts import RolloutFilter, find_rollouts
 from rollscope.tracer import Recorder
 from support.episodes import TOKENIZER, Episode
 from support.runs import PATIENCE, eventually, record_rollout
@@ -74,7 +75,8 @@ def lost_and_stepless(run):
 def script(name):
     import importlib
 
-    from rollscope.dashboard import data, live
+    from rollscope.dashboard import data
+    from rollscope.dashboard.panels import live
 
     with live.page(), data.explain_problems():
         importlib.import_module(f"rollscope.dashboard.views.{name}").show()
@@ -84,7 +86,7 @@ def script(name):
 def draw(run, monkeypatch):
     def drawn(name, **address):
         app, trees = AppTest.from_function(script, args=[name], default_timeout=PATIENCE), []
-        monkeypatch.setattr(tree, "mount", lambda script, key, content=None: trees.append(content))
+        monkeypatch.setattr(elements, "mount", lambda script, key, content=None: trees.append(content))
         app.query_params.update({name: value for name, value in address.items() if value})
         assert [[*error.stack_trace, error.message] for error in app.run().exception] == []
         return json.dumps(trees, ensure_ascii=False)

@@ -7,10 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollscope.queries import Store, finding_counts, groups, load_replay, metadata, overview, tools
-from rollscope.queries.by_step import gather
-from rollscope.queries.rollouts import RolloutFilter, find_rollouts
-from rollscope.queries.timeline import load_timeline
+from rollscope.queries import Store, load_replay
+from rollscope.queries.checks import summary
+from rollscope.queries.reports import groups, metadata, overview, tools
+from rollscope.queries.reports.rollouts import RolloutFilter, find_rollouts
+from rollscope.queries.reports.timeline import load_timeline
+from rollscope.queries.store.step_cache import gather
 from support.episodes import Episode
 from support.runs import eventually
 
@@ -63,7 +65,7 @@ def test_pages_hold_each_rollout_once_and_in_order(sample):
 
 
 def test_a_search_stops_when_its_page_is_full(sample, monkeypatch):
-    monkeypatch.setattr("rollscope.queries.rollouts.SEARCHED_AT_ONCE", 8)
+    monkeypatch.setattr("rollscope.queries.reports.rollouts.SEARCHED_AT_ONCE", 8)
     found = find_rollouts(sample.store, sample.run, RolloutFilter(text="is lima"), page_size=2)
     assert [rollout.step for rollout in found.rollouts] == [20, 19]
     assert found.is_final
@@ -121,14 +123,14 @@ def test_curves_keep_validation_apart(sample):
 
 
 def test_findings_kept_by_step_add_up_to_the_view(sample):
-    combined = finding_counts.summarise(sample.store, sample.run)
+    combined = summary.summarise(sample.store, sample.run)
     query = """SELECT kind, signature, count(*), count(DISTINCT trajectory_id), histogram(step) FROM findings
                WHERE run = ? GROUP BY ALL"""
     in_the_view = sample.store.connection.cursor().execute(query, [sample.run]).fetchall()
     found = [(group.kind, group.signature, group.count, group.rollouts, group.by_step) for group in combined]
     assert sorted(found, key=repr) == sorted(in_the_view, key=repr)
     failed = [group for group in combined if group.kind == "failed_call"]
-    page = finding_counts.latest_findings(sample.store, sample.run, failed, offset=3, limit=2)
+    page = summary.latest_findings(sample.store, sample.run, failed, offset=3, limit=2)
     assert [finding.step for finding in page] == [17, 16]
 
 

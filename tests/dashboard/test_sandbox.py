@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import duckdb
 import pytest
 
-from rollscope.queries import sandbox as module
-from rollscope.queries.adhoc import run_query
-from rollscope.queries.sandbox import MAX_ROWS, Refusal, Sandbox, examples
+from rollscope.queries.console import sandbox as module
+from rollscope.queries.console.sandbox import MAX_ROWS, Refusal, Sandbox, examples
+from rollscope.queries.console.user_sql import run_query
 from rollscope.tracer import Recorder
 from support.runs import eventually, record_rollout
 

@@ -11,11 +11,11 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from rollscope.cli import main
 from rollscope.queries import Store, load_replay
-from rollscope.queries.context_diff import compression_diff, diff_tokens
-from rollscope.queries.conversation import Message, Reply, new_messages, read_reply, split_messages
-from rollscope.queries.metadata import name_key, parse_key
-from rollscope.queries.spelling import Speller
-from rollscope.tracer.vocabulary import Vocabulary
+from rollscope.queries.conversation.context_diff import compression_diff, diff_tokens
+from rollscope.queries.conversation.messages import Message, Reply, new_messages, read_reply, split_messages
+from rollscope.queries.conversation.token_bytes import Speller
+from rollscope.queries.reports.metadata import name_key, parse_key
+from rollscope.tracer.tokens.vocabulary import Vocabulary
 from support.episodes import TOKENIZER, Episode, ids
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from rollscope.demo.private_ray import ray_environment
+from rollscope.maintenance.pruning import Pruner
 from rollscope.queries import Store
-from rollscope.queries.retention import Pruner
 from rollscope.tracer import Recorder
 from support.runs import rows
 

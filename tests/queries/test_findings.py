@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from rollscope.cli import main
 from rollscope.queries import Store
-from rollscope.queries.finding_counts import summarise
+from rollscope.queries.checks.summary import summarise
 from rollscope.tracer import Recorder
 from support.runs import byte_tokenizer, flush, record_rollout, tuples
 
@@ -202,5 +202,5 @@ def test_the_command_summarises_by_step_and_exits_1_on_an_error(recorder, run):
 
 
 def test_every_finding_says_what_to_do():
-    files = list((resources.files("rollscope.queries") / "sql/findings").iterdir())
+    files = list((resources.files("rollscope.queries") / "checks/sql").iterdir())
     assert [file.name for file in files if " AS advice" not in file.read_text().replace("\n", " ")] == []

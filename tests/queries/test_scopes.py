@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollscope.queries import QueryError, Store, connect, load_replay, problems
-from rollscope.queries import store as store_module
+from rollscope.queries.store import database as store_module
 from rollscope.tracer import Recorder
-from rollscope.tracer.layout import RunDirectory, SegmentId
-from rollscope.tracer.records import TABLES
+from rollscope.tracer.format.layout import RunDirectory, SegmentId
+from rollscope.tracer.format.records import TABLES
 from support.runs import record_rollout
 
 RUN = "project/experiment"

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import duckdb
 import pytest
 
-from rollscope.queries import Store, connect, load_replay, overview
+from rollscope.queries import Store, connect, load_replay
+from rollscope.queries.reports import overview
 from rollscope.tracer import Recorder
 from support.runs import record_rollout, rows, tuples
 

@@ -9,11 +9,11 @@ from contextlib import asynccontextmanager
 import pytest
 
 from rollscope.queries import Store, stuck_calls
-from rollscope.queries.stuck import running_calls
+from rollscope.queries.reports.stuck import running_calls
 from rollscope.tracer import Recorder
-from rollscope.tracer.records import ToolCallRow
-from rollscope.tracer.stacks import await_chain
-from rollscope.tracer.thresholds import FLOOR, WITHOUT_HISTORY, History, threshold
+from rollscope.tracer.format.records import ToolCallRow
+from rollscope.tracer.stuck.stacks import await_chain
+from rollscope.tracer.stuck.thresholds import FLOOR, WITHOUT_HISTORY, History, threshold
 from support.runs import eventually, python, record_rollout, rollscope
 
 

@@ -11,7 +11,7 @@ import yaml
 
 from rollscope.demo.runner import free_port, is_listening
 from rollscope.integrations.verl import versions
-from rollscope.integrations.verl.tool_config import accept_mcp_entries
+from rollscope.integrations.verl.tools.tool_config import accept_mcp_entries
 from support.runs import eventually
 
 SCRIPT = str(Path(__file__).with_name("mcp_server.py"))

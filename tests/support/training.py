@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rollscope.demo.processes import Processes
 from rollscope.queries import Store
-from rollscope.queries.audit import trained_sequences
+from rollscope.queries.conversation.trained_tokens import trained_sequences
 from support.runs import tuples
 
 TRAINING_PATIENCE = 600

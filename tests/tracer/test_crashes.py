@@ -11,7 +11,7 @@ import psutil
 
 from rollscope.queries import Store, stuck_calls
 from rollscope.tracer import Recorder
-from rollscope.tracer.layout import RunDirectory
+from rollscope.tracer.format.layout import RunDirectory
 from support.runs import eventually, has_ended, python, record_rollout, rows, tuples
 
 KILLS = int(os.environ.get("ROLLSCOPE_KILLS", 8))

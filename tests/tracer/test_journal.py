@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollscope.tracer.journal import MAGIC, Frame, FrameReader, Kind
+from rollscope.tracer.format.frames import MAGIC, Frame, FrameReader, Kind
 
 payloads = st.lists(st.binary(max_size=30) | st.just(MAGIC), max_size=3).map(b"".join)
 frames = st.lists(st.builds(Frame, st.sampled_from(Kind), st.integers(0, 2**64 - 1), payloads), min_size=1, max_size=6)

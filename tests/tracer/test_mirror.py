@@ -1,8 +1,9 @@
 import random
 
-from rollscope.tracer import Recorder, mirror
-from rollscope.tracer.layout import RunDirectory
-from rollscope.tracer.segments import seal_up_to
+from rollscope.tracer import Recorder
+from rollscope.tracer.format.layout import RunDirectory
+from rollscope.tracer.writer import mirror
+from rollscope.tracer.writer.segments import seal_up_to
 from support.runs import byte_tokenizer, record_rollout, rows, tuples
 
 

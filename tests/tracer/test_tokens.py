@@ -8,9 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollscope.tracer.delivery import find_shown
-from rollscope.tracer.tokens import ContextWindow, common_prefix, pack
-from rollscope.tracer.vocabulary import Vocabulary
+from rollscope.tracer.tokens.deliveries import find_shown
+from rollscope.tracer.tokens.deltas import ContextWindow, common_prefix, pack
+from rollscope.tracer.tokens.vocabulary import Vocabulary
 from support.runs import byte_tokenizer
 
 ids = st.lists(st.integers(0, 2), max_size=12)

@@ -24,8 +24,8 @@ VLLM_OF_VERL = {"0.7.1": "0.12.0", "0.8.0": "0.12.0", "0.9.1": "0.24.0"}
 WITH_NUMPY_1 = ("0.7.1", "0.8.0")
 CONTRACT_TESTS = [
     "tests/versions",
-    "tests/integrations/doctor",
-    "--deselect=tests/integrations/doctor/test_doctor.py::TestBeyondTheUsualMistakes",
+    "tests/integrations/verl/doctor",
+    "--deselect=tests/integrations/verl/doctor/test_doctor.py::TestBeyondTheUsualMistakes",
     "tests/integrations/vllm",
     "tests/integrations/verl/test_formats.py",
     "tests/integrations/verl/test_mcp_in_verl.py",

@@ -13,7 +13,8 @@ from verl.experimental.agent_loop import AgentLoopWorker, ToolAgentLoop
 
 from rollscope.demo.private_ray import ray_environment
 from rollscope.integrations.errors import ConfigError
-from rollscope.integrations.verl import contract, manager, startup, versions
+from rollscope.integrations.verl import manager, startup, versions
+from rollscope.integrations.verl.hooks import contract
 from rollscope.integrations.verl.options import MANAGER, MANAGER_KEY
 from support.any_verl import since_verl, traced_worker
 from support.resuming_client import AbortingServer, resuming_client_class

@@ -6,9 +6,9 @@ import pytest
 
 from rollscope.integrations.export.step_report import report_step
 from rollscope.queries import Store, load_replay
-from rollscope.queries.export_masks import LEFT_OUT, ShownResult, find_masks
-from rollscope.queries.export_steps import batches
-from rollscope.queries.selection import Selection
+from rollscope.queries.conversation.masks import LEFT_OUT, ShownResult, find_masks
+from rollscope.queries.export.selection import Selection
+from rollscope.queries.export.steps import batches
 from rollscope.tracer import Recorder, secrets
 from support.exported import CALL, QUESTION, TOKENIZER, ids, invoke
 

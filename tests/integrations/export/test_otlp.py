@@ -12,7 +12,7 @@ from rollscope.integrations.errors import ConfigError
 from rollscope.integrations.export import sender
 from rollscope.integrations.export.settings import SMALLEST_REQUEST, otlp_destination
 from rollscope.integrations.export.spans import SpanBuilder
-from rollscope.queries.export_spans import SpanRecord
+from rollscope.queries.export.spans import SpanRecord
 from rollscope.tracer import Recorder, raw
 from support import exported
 from support.exported import invoke, received_spans, record_search, recorded_spans, running

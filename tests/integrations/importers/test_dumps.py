@@ -13,7 +13,7 @@ from rollscope.integrations.importers import json_files
 from rollscope.integrations.importers.batch import assign_runs
 from rollscope.integrations.importers.transcripts import split_response
 from rollscope.queries import Store
-from rollscope.queries.rollouts import RolloutFilter, find_rollouts
+from rollscope.queries.reports.rollouts import RolloutFilter, find_rollouts
 from support.exported import invoke
 from support.receivers import Receiver
 from support.runs import one, rows, tuples

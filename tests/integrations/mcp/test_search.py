@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from verl.tools import tool_registry
 
 from rollscope.integrations.mcp.search import read_reply
-from rollscope.integrations.verl.tool_config import accept_mcp_entries
+from rollscope.integrations.verl.tools.tool_config import accept_mcp_entries
 from support.mcp_tools import load_tools, use
 from support.runs import one
 

@@ -14,12 +14,8 @@ from verl import DataProto
 from verl.trainer.ppo import ray_trainer
 from verl.trainer.ppo.v1 import trainer_base
 
-from rollscope.integrations.verl import (
-    SummarizerAgentLoop,
-    ToolSlidingWindowAgentLoop,
-    TracedAgentLoopWorker,
-    trainer_hooks,
-)
+from rollscope.integrations.verl import SummarizerAgentLoop, ToolSlidingWindowAgentLoop, TracedAgentLoopWorker
+from rollscope.integrations.verl.trainer import trainer_hooks
 from support.loops import build_loop
 from support.runs import one, rows, tuples
 from support.scripted import ScriptedServer, call, make_batch, make_config

@@ -11,7 +11,7 @@ from verl.experimental.agent_loop import AgentLoopWorker
 
 from rollscope.integrations.verl import TracedAgentLoopWorker
 from rollscope.queries import Store, stuck_calls
-from rollscope.tracer.channel import MAX_BACKLOG_BYTES
+from rollscope.tracer.writer.channel import MAX_BACKLOG_BYTES
 from support.runs import one, tuples
 from support.scripted import ScriptedServer, assert_same_output, call, make_batch, make_config
 from support.verl_parts import native_tool

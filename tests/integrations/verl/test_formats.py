@@ -5,7 +5,7 @@ import pytest
 from verl.experimental.agent_loop.tool_parser import ToolParser
 
 import support.own_parsers  # noqa: F401 (it registers them)
-from rollscope.tracer.vocabulary import Vocabulary
+from rollscope.tracer.tokens.vocabulary import Vocabulary
 from support.any_verl import since_verl, traced_worker
 from support.runs import one, rows, tuples
 from support.scripted import ScriptedServer, call, make_batch, make_config

@@ -4,8 +4,8 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollscope.integrations.verl.formats import CallFormat
-from rollscope.integrations.verl.ledger import _calls_from_each
+from rollscope.integrations.verl.hooks.call_formats import CallFormat
+from rollscope.integrations.verl.hooks.written_calls import _calls_from_each
 
 HERMES = CallFormat(("<tool_call>", "</tool_call>"))
 NESTED = CallFormat(("<a>", "</a>"), ("<b>", "</b>"))

@@ -16,7 +16,7 @@ from rollscope.integrations.errors import ConfigError
 from rollscope.integrations.mcp.servers import load_servers
 from rollscope.integrations.mcp.settings import Settings
 from rollscope.integrations.verl import TracedMCPSearchTool, versions
-from rollscope.integrations.verl.tool_config import accept_mcp_entries, read_entries
+from rollscope.integrations.verl.tools.tool_config import accept_mcp_entries, read_entries
 from support.any_verl import since_verl, stock_worker, traced_worker
 from support.mcp_tools import load_tools, mcp_entry, other_tasks_end
 from support.runs import one, rows, tuples

@@ -43,4 +43,9 @@ def test_without_the_override_verl_is_untouched():
         assert not hasattr(main.validate_config, "__wrapped__")
         print(*sorted(name for name in sys.modules if name.startswith("rollscope.")))"""
     loaded = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True, check=True).stdout.split()
-    assert loaded == ["rollscope.integrations", "rollscope.integrations.verl", "rollscope.integrations.verl.preflight"]
+    assert loaded == [
+        "rollscope.integrations",
+        "rollscope.integrations.verl",
+        "rollscope.integrations.verl.preflight",
+        "rollscope.integrations.verl.variables",
+    ]

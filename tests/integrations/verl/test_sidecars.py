@@ -9,8 +9,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from rollscope.integrations.errors import ConfigError
+from rollscope.integrations.verl.cluster.sidecars import check_sidecars
 from rollscope.integrations.verl.options import Options
-from rollscope.integrations.verl.sidecars import check_sidecars
 from support.exported import received_spans, recorded_spans, sidecars_of
 from support.receivers import Receiver
 from support.runs import eventually, has_ended, python

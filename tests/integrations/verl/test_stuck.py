@@ -15,7 +15,7 @@ import pytest
 import support
 from rollscope.integrations.verl import TracedAgentLoopWorker
 from rollscope.queries import Store, problems
-from rollscope.queries.stuck import running_calls
+from rollscope.queries.reports.stuck import running_calls
 from rollscope.tracer import Recorder
 from support.mcp_tools import mcp_entry
 from support.runs import eventually, one, rollscope, soon, tuples

@@ -1,0 +1,55 @@
+"""Findings, as several pages show them."""
+
+from collections.abc import Sequence
+
+from rollscope.dashboard.ui import components, formatting, url_state
+from rollscope.dashboard.ui.elements import Element, el
+from rollscope.queries.checks.findings import Finding, FindingGroup
+
+
+def address_of(finding: Finding) -> str:
+    """The narrowest place that it names."""
+    if finding.trajectory_id is not None and finding.token is not None:
+        return url_state.tokens(finding.trajectory_id, finding.turn, finding.sequence, finding.token)
+    if finding.trajectory_id is not None:
+        return url_state.replay(finding.trajectory_id, finding.turn)
+    if finding.group_id is not None:
+        return url_state.group(finding.run, finding.step, False, finding.group_id)
+    return url_state.step(finding.run, finding.step)
+
+
+def in_place(finding: Finding) -> Element:
+    return components.notice(
+        finding.severity,
+        formatting.label(finding.kind).capitalize(),
+        el("span", finding.detail),
+        finding.token is not None and components.link(f"Show token {finding.token:,}", address_of(finding)),
+        el(".advice", finding.advice),
+    )
+
+
+def summary(run: str, groups: Sequence[FindingGroup], *, step: int | None = None, with_advice: bool = False) -> Element:
+    def row(group: FindingGroup) -> Element:
+        steps, example = group.steps, address_of(group.example)
+        span = formatting.MISSING if not steps else f"{steps[0]}" if len(steps) == 1 else f"{steps[0]} to {steps[-1]}"
+        return components.row(
+            components.badge(group.severity),
+            el("a.nowrap", formatting.label(group.kind), href=example, title="Open the latest example"),
+            [
+                el(
+                    ".wide" if with_advice else ".clipped",
+                    group.example.detail,
+                    title=None if with_advice else group.advice,
+                ),
+                with_advice and el(".advice", group.advice),
+            ],
+            *([] if step is not None else [el("span.nowrap", span)]),
+            components.link(
+                f"{group.count:,}", url_state.address("findings", run=run, kind=group.kind, step=step), "List them"
+            ),
+            data_href=example,
+            key=f"{group.kind} {group.severity} {group.signature}",
+        )
+
+    columns = ["Severity", "Finding", "Latest example", *[">Steps"] * (step is None), ">Count"]
+    return components.table(columns, map(row, groups))

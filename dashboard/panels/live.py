@@ -1,0 +1,74 @@
+"""Keeps a page up to date, and shows the alarm for stuck calls on top of it."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+import streamlit as st
+
+from rollscope.dashboard.data import current_store
+from rollscope.dashboard.ui import components, elements, formatting, url_state
+from rollscope.queries import QueryError, RunError, Store, stuck_calls
+
+TICK_SECONDS = 1.0
+SLOW_SECONDS = 0.75  # A page that takes longer to draw sits out a tick.
+
+
+@dataclass
+class _Watch:
+    probes: list[tuple[Callable[[], object], object]] = field(default_factory=list)
+    rests_until: float = math.inf
+    store: Store | None = None
+
+
+@contextmanager
+def page() -> Iterator[None]:
+    watch = st.session_state["watch"] = _Watch()
+    started = time.monotonic()
+    _tick()
+    yield
+    # A tick that crosses a change of address on the way here brings the old address back for a moment.
+    redraw_on_change(st.query_params.to_dict)
+    watch.rests_until = time.monotonic() + TICK_SECONDS * (time.monotonic() - started > SLOW_SECONDS)
+
+
+def redraw_on_change(probe: Callable[[], object]) -> None:
+    st.session_state["watch"].probes.append((probe, probe()))
+
+
+def redraw_while(condition: bool) -> None:
+    """For what moves with the clock, and for answers that are still being worked out."""
+    if condition:
+        redraw_on_change(time.monotonic)
+
+
+def follow(store: Store, run: str, steps: list[int | None] | None = None) -> None:
+    """Redraw when these steps change, or any step. Call it before reading them."""
+
+    def versions() -> object:
+        known = store.step_versions(run)
+        return known if steps is None else [known.get(step) for step in steps]
+
+    redraw_on_change(versions)
+
+
+@st.fragment(run_every=TICK_SECONDS)
+def _tick() -> None:
+    watch: _Watch = st.session_state["watch"]
+    store, calls = None, []
+    with suppress(RunError, QueryError):  # The page itself says what is wrong.
+        store = current_store()
+        calls = stuck_calls(store)
+    if watch.rests_until == math.inf:  # The page is being drawn.
+        watch.store = store
+    elif time.monotonic() > watch.rests_until and (
+        store is not watch.store or any(probe() != seen for probe, seen in watch.probes)
+    ):
+        st.rerun()
+    alarm = None
+    if calls:
+        headline = f"{formatting.count(len(calls), 'stuck call')}, open for up to {calls[0].age_seconds:,.0f} s."
+        alarm = components.notice("error", headline, components.link("See why", url_state.overview(calls[0].run)))
+    elements.draw("banner", alarm)

@@ -1,0 +1,55 @@
+"""What the pages of a step and of its groups share."""
+
+from collections.abc import Sequence
+
+from rollscope.dashboard.ui import components, formatting, url_state
+from rollscope.dashboard.ui.elements import Element, el
+from rollscope.queries import Store
+from rollscope.queries.reports import overview
+from rollscope.queries.reports.groups import Group
+from rollscope.queries.reports.overview import StepProgress
+from rollscope.queries.store.step_cache import newest_first
+
+
+def neighbours(store: Store, run: str, step: StepProgress, page: str) -> Element:
+    """Links to the same page of the step before and the step after."""
+    numbers = newest_first(store.step_versions(run))
+    near = overview.progress_of(store, run, numbers[max(numbers.index(step.step) - 1, 0) :][:3])
+    order = sorted(((s.step, s.validate) for s in near), key=lambda s: (-numbers.index(s[0]), s[1]))
+    index = order.index((step.step, step.validate))
+
+    def link(template: str, others: list[tuple[int | None, bool]]) -> list[Element]:
+        address = [url_state.address(page, run=run, **url_state.step_parameters(*other)) for other in others]
+        return [
+            el("a.button", template.format(formatting.step_name(*o)), href=a)
+            for o, a in zip(others, address, strict=True)
+        ]
+
+    return el(".row.end", link("← {}", order[:index][-1:]), link("{} →", order[index + 1 :][:1]))
+
+
+def reward_range(groups: Sequence[Group]) -> tuple[float, float]:
+    """It always takes in 0 and 1, so that a step of nothing but failures is not drawn as middling."""
+    rewards = [0.0, 1.0, *(reward for group in groups for reward in group.rewards)]
+    return min(rewards), max(rewards)
+
+
+def group_table(run: str, groups: Sequence[Group], shown: slice) -> Element:
+    lowest, highest = reward_range(groups)
+
+    def row(group: Group) -> Element:
+        address = url_state.group(run, group.step, group.validate, group.group_id)
+        return components.row(
+            el("a.mono", formatting.short_id(group.group_id), href=address),
+            formatting.MISSING if group.sample_index is None else str(group.sample_index),
+            el(".clipped.muted", group.prompt or formatting.MISSING, title=group.prompt),
+            components.reward_dots(group.members, lowest, highest),
+            formatting.number(group.mean),
+            components.badge("no signal")
+            if group.spread == 0 and not group.validate
+            else formatting.number(group.spread),
+            data_href=address,
+            key=group.group_id,
+        )
+
+    return components.table(["Group", ">Sample", "Prompt", "Rewards", ">Mean", ">Deviation"], map(row, groups[shown]))

@@ -1,0 +1,1 @@
+"""Elements, URL state and formatting. They know nothing of runs."""

@@ -1,0 +1,146 @@
+"""The pieces that pages are made of. assets/page.css gives them their looks."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from rollscope.dashboard.ui import formatting, url_state
+from rollscope.dashboard.ui.elements import Content, Element, el
+
+FOLD_AFTER_LINES = 14
+CHARACTERS_PER_LINE = 90
+CONTEXT_LINES, CONTEXT_CHARACTERS = 2, 100
+
+_TONES = {
+    "good": ("ok",),
+    "info": ("running", "info"),
+    "error": ("error", "timeout", "lost"),
+    "warning": ("warning", "malformed", "unknown_tool", "dropped"),
+}
+_TONE_OF = {status: tone for tone, statuses in _TONES.items() for status in statuses}
+
+
+def link(label: Content, address: str, title: str | None = None) -> Element:
+    return el("a", label, href=address, title=title)
+
+
+def badge(status: str, tone: str | None = None) -> Element:
+    return el("span.badge", formatting.label(status), data_tone=tone or _TONE_OF.get(status))
+
+
+def notice(tone: str, headline: str, *more: Content, key: str | None = None) -> Element:
+    return el(".notice", el("strong", headline), more, data_tone=tone, key=key, role="status")
+
+
+def empty(headline: str, *advice: Content) -> Element:
+    return el(".empty", el("h2", headline), (el("", line) for line in advice))
+
+
+def section(title: str, *content: Content, note: Content = None) -> Element:
+    return el("section", el("header", el("h2", title), el("span.muted", note)), content, key=title)
+
+
+def text(*content: Content, length_of: str | None = None, width: int = CHARACTERS_PER_LINE) -> Element:
+    """Text exactly as it is. Long text is folded, and all of it is in the page."""
+    whole = length_of if length_of is not None else "".join(item for item in content if isinstance(item, str))
+    if whole.count("\n") + len(whole) // width <= FOLD_AFTER_LINES:
+        return el("pre", content)
+    unfold = el("button", el("span", f"Show all {len(whole):,} characters"), el("span", "Fold"))
+    return el(".fold", el("pre", content), unfold)
+
+
+def abridged(whole: str, state: str) -> Content:
+    """The first and last lines of text that is there only to show where a change is."""
+    lines = whole.splitlines(keepends=True)
+    head, tail = (
+        "".join(lines[:CONTEXT_LINES])[:CONTEXT_CHARACTERS],
+        "".join(lines[-CONTEXT_LINES:])[-CONTEXT_CHARACTERS:],
+    )
+    skipped = len(whole) - len(head) - len(tail)
+    return [head, el("span.skipped", f"{skipped:,} more characters {state}"), tail] if skipped > 40 else whole
+
+
+def details(summary: str, *content: Content) -> Element:
+    return el("details", el("summary", summary), content, key=summary)
+
+
+def raw(summary: str, json_text: str | None) -> Element | None:
+    if json_text is None or json_text in ("{}", "[]", "null"):
+        return None
+    return details(summary, el("pre.raw", msgspec.json.format(json_text)))
+
+
+def failure(error: str | None, traceback: str | None = None) -> Content:
+    return [error and el(".failure", text(error)), traceback and details("Traceback", el("pre.raw", traceback))]
+
+
+def figures(values: Mapping[str, Content]) -> Element:
+    return el("dl.figures", (el("", el("dt", name), el("dd", value), key=name) for name, value in values.items()))
+
+
+def table(columns: Iterable[str], rows: Iterable[Element]) -> Element:
+    """A column whose name starts with ">" is aligned to the right."""
+    names = list(columns)
+    right = [index for index, name in enumerate(names) if name.startswith(">")]
+    head = el("tr", (el("th", name.removeprefix(">")) for name in names))
+    body = list(rows)
+    for cells in (line.children for line in [head, *body] if len(line.children) == len(names)):
+        for index in right:
+            if isinstance(cell := cells[index], Element):
+                cell.attributes["class"] = "number"
+    return el(".table", el("table", el("thead", head), el("tbody", body)))
+
+
+def row(*cells: Content, **attributes: object) -> Element:
+    """With `data_href`, a click anywhere on the row leads there."""
+    return el("tr", (el("td", cell) for cell in cells), **attributes)
+
+
+def meter(share: float, tone: str = "info") -> Element:
+    return el(".meter", el("i", style=f"width:{share:.1%}", data_tone=tone))
+
+
+def page_number(count: int | None = None, size: int = 1) -> int:
+    """From 0. With a `count`, a page that is past the end becomes the last."""
+    wanted = min(max((url_state.integer("page") or 1) - 1, 0), 10**9)
+    return wanted if count is None else min(wanted, max(math.ceil(count / size) - 1, 0))
+
+
+def pager(page: str, number: int, count: int, size: int, *, has_more: bool = False) -> Element | None:
+    last = max(math.ceil(count / size) - 1, 0)
+    if not (last or number):
+        return None
+
+    def button(label: str, target: int, is_possible: bool) -> Element:
+        return el("a.button", label, href=url_state.here(page, page=target + 1) if is_possible else None)
+
+    return el(
+        "nav.pager",
+        button("First", 0, number > 0),
+        button("Previous", min(number - 1, last), number > 0),
+        el("span.muted", f"Page {number + 1:,}" + ("" if has_more else f" of {last + 1:,}")),
+        button("Next", number + 1, number < last),
+        not has_more and button("Last", last, number < last),
+    )
+
+
+def reward_dots(members: Iterable[Mapping[str, object]], lowest: float, highest: float) -> Element:
+    """A square for each rollout, from red for `lowest` to green for `highest`."""
+
+    def dot(trajectory_id: str, status: str, reward: float | None) -> Element:
+        is_scored = reward is not None and math.isfinite(reward)
+        level = (reward - lowest) / (highest - lowest) if reward is not None and is_scored and highest > lowest else 0.5
+        label = f"Rollout {formatting.short_id(trajectory_id)}: {status}, reward {formatting.number(reward)}"
+        style = f"--level:{level:.0%}" if is_scored else None
+        return el(
+            "a", href=url_state.replay(trajectory_id), title=label, aria_label=label, style=style, data_status=status
+        )
+
+    return el(".dots", (dot(**member) for member in members))  # type: ignore[arg-type]
+
+
+def progress_note(steps_read: int, total_steps: int) -> str | None:
+    return (
+        f"Read {steps_read:,} of {total_steps:,} steps so far, the newest first" if steps_read < total_steps else None
+    )

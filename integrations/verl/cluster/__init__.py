@@ -1,0 +1,1 @@
+"""The processes and actors that run beside a job."""

@@ -1,0 +1,93 @@
+"""Starts the commands that `+rollscope.*` options ask for beside a job: live exports, and pruning.
+
+Each is a process of its own that reads the run from disk, so none can hold up or break training.
+"""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, field
+
+from omegaconf import DictConfig
+
+from rollscope.integrations.export import settings
+from rollscope.integrations.verl.options import Options
+from rollscope.tracer import Recorder
+from rollscope.tracer.losses import logger
+from rollscope.tracer.writer.channel import ONE_THREAD
+
+# Ray kills a worker's children with it, and an export still has to send the last step. So each becomes an orphan.
+_DETACH = "import os, sys; os.fork() or (os.nice(10), os.execv(sys.executable, [sys.executable, *sys.argv[1:]]))"
+
+
+@dataclass(frozen=True)
+class _Sidecar:
+    arguments: list[str]
+    environment: dict[str, str] = field(default_factory=dict)  # A URL can hold a password, and `ps` shows arguments.
+
+
+def check_sidecars(options: Options) -> None:
+    """Raise `ConfigError` for what would stop a sidecar at once: a missing extra, endpoint or key."""
+    if options.otlp:
+        settings.require_extra("otlp")
+        settings.otlp_destination(_text(options.otlp))
+    if options.weave:
+        settings.require_extra("otlp")
+        settings.weave_destination(_text(options.weave))
+        settings.weave_entity()
+    if options.wandb:
+        settings.require_extra("wandb")
+
+
+def start_sidecars(config: DictConfig, recorder: Recorder) -> None:
+    """`recorder` is the trainer's own. When it closes, however that happens, the exports catch up and exit."""
+    options = Options.from_config(config)
+    check_sidecars(options)
+    if options.wandb:
+        # verl starts its W&B run after this, and names no group itself.
+        os.environ.setdefault("WANDB_RUN_GROUP", str(config.trainer.experiment_name))
+    for sidecar in _sidecars(options, str(config.trainer.project_name), recorder):
+        try:
+            _start(sidecar)
+        except (OSError, subprocess.SubprocessError) as error:
+            logger.warning("rollscope: could not start `rollscope %s`: %s", " ".join(sidecar.arguments), error)
+
+
+def _sidecars(options: Options, project: str, recorder: Recorder) -> list[_Sidecar]:
+    run = str(recorder.directory)
+    filters = {"step": options.export_steps, "status": options.export_status, "finding": options.export_finding}
+    export = [run, "--follow", f"--job={recorder.writer}", *["--no-content"] * (not options.export_content)]
+    export += [f"--{name}={value}" for name, values in filters.items() for value in values]
+
+    sidecars = []
+    if options.otlp:
+        endpoint = {"ROLLSCOPE_OTLP_ENDPOINT": _text(options.otlp) or ""}
+        sidecars.append(_Sidecar(["export", "otlp", *export], endpoint))
+    if options.weave:
+        endpoint = {"ROLLSCOPE_WEAVE_ENDPOINT": _text(options.weave) or ""}
+        sidecars.append(_Sidecar(["export", "weave", *export, f"--project={project}"], endpoint))
+    if options.wandb:
+        mode = [f"--mode={options.wandb}"] * (options.wandb is not True)
+        sidecars.append(_Sidecar(["export", "wandb", *export, f"--project={project}", *mode]))
+    if options.max_size:
+        sidecars.append(_Sidecar(["prune", run, "--max-size", options.max_size, "--follow", "--yes"]))
+    return sidecars
+
+
+def _start(sidecar: _Sidecar) -> None:
+    # This process never closes its end of the pipe, so the sidecar's input ends exactly when this process does.
+    source, _lifeline = os.pipe()
+    try:
+        subprocess.run(
+            [sys.executable, "-c", _DETACH, "-P", "-m", "rollscope.cli", *sidecar.arguments],
+            stdin=source,
+            env=os.environ | ONE_THREAD | sidecar.environment,
+            start_new_session=True,
+            check=True,
+        )
+    finally:
+        os.close(source)
+
+
+def _text(option: str | bool) -> str | None:
+    return option if isinstance(option, str) else None

@@ -1,0 +1,85 @@
+"""Which agent loop the rows get, and whether the loops and tools that they name exist."""
+
+import difflib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from verl.experimental.agent_loop import SingleTurnAgentLoop, ToolAgentLoop
+from verl.experimental.agent_loop.agent_loop import _agent_loop_registry
+
+from rollscope.integrations.errors import suggest
+from rollscope.integrations.files import read_config_text
+from rollscope.integrations.verl import versions
+from rollscope.integrations.verl.doctor.data import Rows
+from rollscope.integrations.verl.doctor.report import Report, first_cause, override
+from rollscope.integrations.verl.doctor.tools import MULTI_TURN, Toolbox
+from rollscope.integrations.verl.loops import context_config
+from rollscope.integrations.verl.startup import is_recorded
+
+AGENT = "actor_rollout_ref.rollout.agent"
+DEFAULT_KEY = f"{AGENT}.default_agent_loop"
+
+
+def load_loops(config: DictConfig, report: Report) -> dict[str, type | None]:
+    """Each loop's class by name, or None for one that does not load."""
+    targets = dict(context_config.LOOPS) if is_recorded(config) else {}
+    with report.checking("loops"):
+        for warning in context_config.check_loop_config(config, takes_several=versions.uses_v1_trainer(config)):
+            report.add("warning", "loops", warning)
+    targets |= {name: entry["_target_"] for name, entry in _agent_loop_registry.items()}
+    own = {}
+    if path := OmegaConf.select(config, f"{AGENT}.agent_loop_config_path"):
+        text = read_config_text(Path(versions.resolve_config_path(path)), f"{AGENT}.agent_loop_config_path")
+        entries: Any = OmegaConf.create(text)
+        own = {entry.name: entry.get("_target_") for entry in entries}
+
+    loops: dict[str, type | None] = {}
+    for name, target in (targets | own).items():
+        try:
+            loops[name] = versions.load(str(target))
+        except Exception as error:
+            loops[name] = None
+            if name in own:
+                report.add("error", "loops", f"{path}: the _target_ of {name} does not load: {first_cause(error)}")
+    return loops
+
+
+def check_rows(
+    config: DictConfig, splits: list[Rows], loops: dict[str, type | None], toolbox: Toolbox, report: Report
+) -> None:
+    default = OmegaConf.select(config, DEFAULT_KEY)
+    named: Counter[str | None] = sum((rows.loops for rows in splits), Counter()) or Counter({None: 1})
+    for name, count in named.items():
+        loop, is_default = default if name is None else name, name is None
+        who = f"{DEFAULT_KEY} is {loop}" if is_default else f"{count} rows have {loop!r} as their agent_name"
+        if loop not in loops:
+            meant = [*difflib.get_close_matches(loop, loops, n=1, cutoff=0.5), "NAME"][0]
+            message = f"{who}, and no loop has that name. {suggest(loop, loops)}"
+            report.add("error", "loops", message, *[override(DEFAULT_KEY, meant)] * is_default)
+        elif toolbox.is_configured and is_kind(loops[loop], SingleTurnAgentLoop):
+            advice = "" if is_default else " The column wins over any override, so write tool_agent there."
+            # Rows of both kinds may be meant, and a dataset class of the user's own may add the column.
+            is_mixed = not all(is_kind(loops.get(other or default), SingleTurnAgentLoop) for other in named)
+            may_be_meant = is_mixed or (config.data.get("custom_cls") or {}).get("path")
+            message = f"Tools are configured, but {who}, which never shows or calls a tool.{advice}"
+            fixes = [override(DEFAULT_KEY, "tool_agent")] * is_default
+            report.add("warning" if may_be_meant else "error", "loops", message, *fixes)
+        elif not toolbox.is_configured and loops[loop] is ToolAgentLoop:
+            report.add("warning", "loops", f"{who}, which has no tools.", f"{MULTI_TURN}.tool_config_path=FILE")
+
+    if not toolbox.is_configured:
+        return
+    for name, count in sum((rows.tools for rows in splits), Counter[str]()).items():
+        if name in toolbox.schemas:
+            continue
+        if toolbox.is_complete:
+            message = f"{count} rows name the tool {name} in extra_info, and there is none, so verl ignores that."
+            report.add("error", "tools", f"{message} {suggest(name, toolbox.schemas)}")
+        else:
+            report.add("unchecked", "tools", f"Rows name the tool {name}, which may be one that did not load.")
+
+
+def is_kind(loop: Any, base: type) -> bool:
+    return isinstance(loop, type) and issubclass(loop, base)

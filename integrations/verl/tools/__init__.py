@@ -1,0 +1,1 @@
+"""MCP servers and MCP-Gyms as verl tools."""

@@ -1,0 +1,123 @@
+"""Loads a verl tool config that has `type: mcp` entries, which verl itself has refused since 0.8."""
+
+import functools
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rollscope.integrations.errors import ConfigError, suggest
+from rollscope.integrations.files import read_config_text
+from rollscope.integrations.verl import versions
+
+_OURS = "rollscope.integrations.verl"
+_REMOVED_CLASSES = {
+    "verl.tools.mcp_base_tool.MCPBaseTool": f"{_OURS}.TracedMCPTool",
+    "verl.tools.mcp_search_tool.MCPSearchTool": f"{_OURS}.TracedMCPSearchTool",
+}
+_MCP_KEYS = ("mcp_servers_config_path", "tool_selected_list")
+
+
+@functools.cache
+def accept_mcp_entries() -> None:
+    """Both the worker and the dataset load their tools through this function of verl's."""
+    load_native = versions.tool_registry().initialize_tools_from_config
+    if not hasattr(load_native, "accepts_mcp"):  # Importing the registry may itself have led here.
+        loader: Any = functools.wraps(load_native)(lambda path: load_tools(path, load_native))
+        loader.accepts_mcp = True
+        versions.replace_tool_loader(loader)
+
+
+def load_tools(path: str | Path, load_native: Callable[[Any], list[Any]]) -> list[Any]:
+    entries = read_entries(Path(path))
+    if not any(map(is_mcp, entries)):
+        return load_native(path)
+
+    tools: dict[str, Any] = {}
+    for index, entry in enumerate(entries):
+        where = f"{path}: tools[{index}]"
+        for tool in load_entry(entry, where, load_native):
+            if tools.setdefault(tool.name, tool) is not tool:
+                raise ConfigError(
+                    f"{where} offers {tool.name}, as an earlier entry does. Drop one with mcp.tool_selected_list."
+                )
+    return list(tools.values())
+
+
+def load_entry(entry: dict[str, Any], where: str, load_native: Callable[[Any], list[Any]]) -> list[Any]:
+    if is_mcp(entry):
+        tool_class, configs = mcp_tool_configs(entry, where)
+        return [tool_class(config=config, tool_schema=None) for config in configs]
+    # Its interpolations are resolved already.
+    return load_native(io.StringIO(yaml.safe_dump({"tools": [entry]}, sort_keys=False).replace("${", "\\${")))
+
+
+def read_entries(path: Path) -> list[dict[str, Any]]:
+    text = read_config_text(path, "actor_rollout_ref.rollout.multi_turn.tool_config_path")
+    try:
+        document = OmegaConf.load(io.StringIO(text))
+        entries: Any = OmegaConf.to_container(document.tools, resolve=True) if "tools" in document else None
+    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a credential.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{path}, line {line}: {error.problem}. Correct the YAML.") from None
+    except OmegaConfBaseException as error:
+        raise ConfigError(
+            f"{path}: {error.full_key}: {str(error).splitlines()[0]}. Set it, or correct the key."
+        ) from None
+    except (yaml.YAMLError, OSError, ValueError, RecursionError):
+        entries = None
+    if not isinstance(entries, list):
+        raise ConfigError(f"{path} must be YAML with a list under `tools:`.")
+    for index, entry in enumerate(entries):
+        if not (
+            isinstance(entry, dict)
+            and isinstance(entry.get("class_name"), str)
+            and isinstance(entry.get("config"), dict)
+        ):
+            raise ConfigError(f"{path}: tools[{index}] needs both `class_name:` and `config:`.")
+        if (kind := entry["config"].get("type")) not in ("mcp", "native"):
+            raise ConfigError(f"{path}: tools[{index}].config.type is {kind!r}. Choose mcp or native.")
+    return entries
+
+
+def is_mcp(entry: dict[str, Any]) -> bool:
+    return bool(entry["config"]["type"] == "mcp")
+
+
+def mcp_tool_configs(entry: dict[str, Any], where: str) -> tuple[type, list[dict[str, Any]]]:
+    """The entry's class, and a config for each of its tools. This reaches the servers."""
+    from rollscope.integrations.verl.tools.mcp_catalogue import find_tools
+
+    mcp = entry.get("mcp")
+    if not isinstance(mcp, dict):
+        raise ConfigError(f"{where} has `type: mcp`, so it needs `mcp: {{mcp_servers_config_path: FILE}}`.")
+    for key in mcp:
+        if key not in _MCP_KEYS:
+            raise ConfigError(f"{where}: mcp.{key} is not a setting. {suggest(str(key), _MCP_KEYS)}")
+    selected = mcp.get("tool_selected_list") or None
+    if selected is not None:
+        selected = list(map(str, selected)) if isinstance(selected, list) else [str(selected)]
+
+    tool_class = _mcp_class(entry["class_name"], where)
+    config = {**entry["config"], "mcp_servers_config_path": mcp.get("mcp_servers_config_path")}
+    offered = find_tools(config, selected, where, "mcp.tool_selected_list")
+    return tool_class, [{**config, "tool": item.tool.name} for item in offered]
+
+
+def _mcp_class(name: str, where: str) -> type:
+    from verl.utils.import_utils import load_class_from_fqn
+
+    from rollscope.integrations.verl.tools.mcp_tool import TracedMCPTool
+
+    advice = f"Use {_OURS}.TracedMCPTool, or a subclass of it."
+    try:
+        tool_class: type = load_class_from_fqn(_REMOVED_CLASSES.get(name, name), "class_name")
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"{where}: {error}. {advice}") from None
+    if not (isinstance(tool_class, type) and issubclass(tool_class, TracedMCPTool)):
+        raise ConfigError(f"{where}: class_name {name} is no MCP tool. {advice}")
+    return tool_class

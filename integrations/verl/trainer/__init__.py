@@ -1,0 +1,1 @@
+"""Records what happens in the trainer's process."""

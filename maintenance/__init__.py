@@ -1,0 +1,1 @@
+"""Everything that rewrites or copies a run."""

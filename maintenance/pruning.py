@@ -1,0 +1,167 @@
+"""Chooses what to prune: the tokens and text of healthy rollouts, the oldest first. See docs/scale.md."""
+
+import functools
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rollscope.maintenance.payload import payload_bytes
+from rollscope.maintenance.rewriting import ROLLOUT_TABLES, Batch, drop_blobs, sole_pruner, strip_rollouts
+from rollscope.maintenance.unused_blobs import BlobLedger
+from rollscope.queries.store import Store
+from rollscope.queries.store.discovery import find_runs
+from rollscope.queries.store.step_cache import fetch_by_step
+from rollscope.queries.store.step_index import Step
+from rollscope.tracer.format.layout import SegmentId
+from rollscope.tracer.format.sealed import SealedSegment
+
+# A step that is under way has findings still to come, and so has the one that the trainer is working on.
+LIVE_STEPS = 2
+# Findings are worked out, and files rewritten, for about this many rollouts at a time.
+BATCH_ROLLOUTS = 5000
+
+
+@dataclass(frozen=True, slots=True)
+class _Rollout:
+    trajectory_id: str
+    step: Step
+    group_id: str | None
+    rollout_n: int | None
+    pruned: bool
+    flag: str | None  # the kind of a finding that keeps it whole
+
+
+@dataclass
+class Plan:
+    """What would go from one run."""
+
+    run: str
+    steps: list[Step] = field(default_factory=list)
+    rollouts: int = 0
+    flagged: Counter[str] = field(default_factory=Counter)  # the rollouts that stay, by the kind of their finding
+    blobs: dict[Path, set[str]] = field(default_factory=dict)  # digests, by file
+    freed_bytes: float = 0  # an estimate
+    batches: list[Batch] = field(default_factory=list)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.batches or self.blobs)
+
+    def add_step(self, step: Step, healthy: list[_Rollout], segments: dict[SegmentId, "_Segment"]) -> None:
+        held = {name: segment.count(healthy) for name, segment in segments.items()}
+        due = {name: count for name, count in held.items() if count > segments[name].done(step)}
+        if not due:
+            return
+        if not self.batches or len(self.batches[-1].trajectories) >= BATCH_ROLLOUTS:
+            self.batches.append(Batch())
+        batch = self.batches[-1]
+        batch.steps.add(step)
+        batch.trajectories.update(rollout.trajectory_id for rollout in healthy)
+        batch.updates.update((rollout.group_id, rollout.rollout_n) for rollout in healthy)
+        for name, count in due.items():
+            batch.segments.setdefault(name, {})[str(step)] = count
+            self.freed_bytes += (count - segments[name].done(step)) * segments[name].bytes_per_rollout
+        self.steps.append(step)
+        self.rollouts += sum(not rollout.pruned for rollout in healthy)
+
+
+class Pruner:
+    """Planning again reads only the steps that have changed."""
+
+    def __init__(self, store: Store, *, keep_steps: int = 0, ignored_findings: Collection[str] = ()) -> None:
+        self._store, self._keep_steps = store, keep_steps
+        self._ignored = " ".join(ignored_findings)
+
+    def plan(self, wanted_bytes: float = math.inf) -> list[Plan]:
+        """Enough to free `wanted_bytes`, if there is that much. The run that was heard from last comes last."""
+        self._store.refresh()
+        plans: list[Plan] = []
+        for run in sorted(self._store.runs, key=lambda name: self._store.runs[name].last_activity()):
+            if wanted_bytes > 0:
+                plans.append(self._plan_run(run, wanted_bytes))
+                wanted_bytes -= plans[-1].freed_bytes
+        return plans
+
+    def apply(self, plan: Plan, on_batch: Callable[[], object] = lambda: None) -> None:
+        follower = self._store.runs[plan.run]
+        with sole_pruner(follower.directory):
+            for batch in plan.batches:
+                strip_rollouts(follower.directory, batch)
+                on_batch()
+            for path, digests in plan.blobs.items():  # Last, when nothing names them any more.
+                drop_blobs(follower.directory, path, digests)
+
+    def _plan_run(self, run: str, wanted_bytes: float) -> Plan:
+        follower, plan = self._store.runs[run], Plan(run)
+        # A job that starts over, or resumes from an early checkpoint, has lower steps than the one before it.
+        started_at = max((status.started_at for status in follower.writers.values()), default=0.0)
+        latest = follower.index.steps_of({name for name, s in follower.writers.items() if s.heard_at >= started_at})
+        steps = sorted(self._store.step_versions(run), key=lambda step: (step is not None, step in latest, step))
+        is_live = any(follower.state_of(writer) in ("alive", "silent") for writer in follower.writers)
+        numbered = [step for step in steps if step is not None]
+        kept = set(numbered[::-1][: max(self._keep_steps, LIVE_STEPS * is_live)])
+
+        blobs = BlobLedger(self._store, run)
+        open_segment = functools.cache(lambda name: _Segment(follower.directory.sealed(name)))
+        unsealed = follower.unsealed_trajectories()
+        for step, rollouts in self._rollouts(run, [step for step in steps if step not in kept]):
+            healthy = [r for r in rollouts if r.flag is None and (r.pruned or r.trajectory_id not in unsealed)]
+            holders = follower.index.select([step]).update_segments & follower.sealed.keys()
+            plan.add_step(step, healthy, {name: open_segment(name) for name in holders})
+            plan.flagged.update(rollout.flag for rollout in rollouts if rollout.flag)
+            blobs.release(rollout.trajectory_id for rollout in healthy)
+            if plan.freed_bytes + blobs.unused_bytes >= wanted_bytes:
+                break
+        plan.blobs, plan.freed_bytes = blobs.unused, plan.freed_bytes + blobs.unused_bytes
+        return plan
+
+    def _rollouts(self, run: str, steps: list[Step]) -> Iterator[tuple[Step, list[_Rollout]]]:
+        """A few steps at a time, so that a plan reads no further than it has to."""
+        index = self._store.runs[run].index
+        size = max(BATCH_ROLLOUTS * len(index.versions) // max(len(index.step_of), 1), 1)
+        for start in range(0, len(steps), size):
+            some = steps[start : start + size]
+            found = fetch_by_step(self._store, run, "maintenance/rollouts", _Rollout, steps=some, ignored=self._ignored)
+            yield from ((step, found.by_step[step]) for step in some)
+
+
+def size_of(directory: Path) -> int:
+    """The bytes in the files of the runs there, journals included."""
+    size = 0
+    for parent, _, names in chain(*(os.walk(run.path) for run in find_runs(directory).values())):
+        for name in names:
+            with suppress(FileNotFoundError):  # a journal that was sealed just now
+                size += os.lstat(f"{parent}/{name}").st_size
+    return size
+
+
+class _Segment:
+    """Read anew for each plan, since a store keeps the contents that it first saw."""
+
+    def __init__(self, folder: Path) -> None:
+        self._sealed = SealedSegment(folder)
+        self._trajectories = {name for part in self._sealed.contents.steps for name in part.trajectories}
+        self._groups = {name for part in self._sealed.contents.steps for name in part.updated_groups}
+
+    def count(self, rollouts: list[_Rollout]) -> int:
+        return sum(r.trajectory_id in self._trajectories or r.group_id in self._groups for r in rollouts)
+
+    def done(self, step: Step) -> int:
+        return self._sealed.contents.pruned.get(str(step), 0)
+
+    @functools.cached_property
+    def bytes_per_rollout(self) -> float:
+        contents, size = self._sealed.contents, 0
+        for table in self._sealed.files.keys() & ROLLOUT_TABLES:
+            with suppress(OSError, pa.ArrowException), Path(self._sealed.files[table]).open("rb") as file:
+                size += payload_bytes(table, pq.read_metadata(file))
+        rollouts = max(len(self._trajectories), contents.rows.get("updates", 0))
+        return size / max(rollouts - sum(contents.pruned.values()), 1)

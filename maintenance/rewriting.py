@@ -1,0 +1,112 @@
+"""Rewrites sealed files without the payload of some rollouts.
+
+Each file is replaced by one rename and keeps its name and its rows, so views that are open stay valid, and a writer,
+which never touches a sealed file, notices nothing. A rollout is marked before it loses anything, and a segment's
+contents say that it is done only once it is. So a later prune finishes whatever a killed one left.
+"""
+
+import errno
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from rollscope.maintenance.payload import strip
+from rollscope.tracer.format.layout import CONTENTS_FILE, RunDirectory, RunError, SegmentId
+from rollscope.tracer.format.parquet import write_parquet
+from rollscope.tracer.format.records import TABLES
+from rollscope.tracer.format.sealed import SealedSegment
+
+# The mark comes first. A finding that compares two tables is silent once the one that is named earlier is stripped.
+_FIRST = ("trajectories", "turns", "deliveries")
+ROLLOUT_TABLES = (*_FIRST, *(table for table in TABLES if table not in (*_FIRST, "batches", "blobs")))
+
+
+@dataclass
+class Batch:
+    """The rollouts of a few steps, with the segments that still hold some of their payload."""
+
+    steps: set[int | None] = field(default_factory=set)
+    trajectories: set[str] = field(default_factory=set)
+    updates: set[tuple[str | None, int | None]] = field(default_factory=set)  # the same rollouts, by group and number
+    segments: dict[SegmentId, dict[str, int]] = field(default_factory=dict)  # with news for `Contents.pruned`
+
+
+@contextmanager
+def sole_pruner(run: RunDirectory) -> Iterator[None]:
+    """Two at once could each put back what the other has just dropped."""
+    with _explained(run.prune_log), run.prune_log.open("a") as log:
+        try:
+            if sys.platform != "win32":
+                import fcntl
+
+                fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RunError(f"Another `rollscope prune` is at work on {run.path}. Try again when it is done.") from None
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # Some shared filesystems have none.
+                raise
+        _scratch(run).parent.mkdir(exist_ok=True)
+        yield
+
+
+def strip_rollouts(run: RunDirectory, batch: Batch) -> None:
+    segments = {segment: SealedSegment(run.sealed(segment)) for segment in batch.segments}
+    trajectories = pa.array(batch.trajectories, pa.string())
+
+    def without_payload(name: str, table: pa.Table) -> pa.Table:
+        if name == "updates":
+            keys = zip(table["group_id"].to_pylist(), table["rollout_n"].to_pylist(), strict=True)
+            return strip(name, table, pa.array([key in batch.updates for key in keys], pa.bool_()))
+        return strip(name, table, pc.is_in(table["trajectory_id"], trajectories))
+
+    for name in ROLLOUT_TABLES:
+        for segment in batch.segments:
+            if path := segments[segment].files.get(name):
+                _replace(run, Path(path), without_payload)
+    with _explained(run.prune_log):
+        with run.prune_log.open("a") as log:
+            print(*batch.steps, file=log)
+        for segment, pruned in batch.segments.items():
+            contents = segments[segment].contents
+            contents.pruned |= pruned
+            run.publish(run.sealed(segment) / CONTENTS_FILE, msgspec.json.encode(contents))
+
+
+def drop_blobs(run: RunDirectory, path: Path, digests: Collection[str]) -> None:
+    """The file stays even if it is then empty, as open views name it."""
+    unused = pa.array(digests, pa.string())
+    _replace(run, path, lambda _, table: table.filter(pc.invert(pc.is_in(table["digest"], unused))))
+
+
+def _replace(run: RunDirectory, path: Path, change: Callable[[str, pa.Table], pa.Table]) -> None:
+    with _explained(path):
+        with path.open("rb") as file:
+            table = pq.ParquetFile(file).read(use_threads=False)
+        changed = change(path.stem, table)
+        if not changed.equals(table):
+            try:
+                write_parquet(changed, _scratch(run))
+                _scratch(run).replace(path)
+            finally:
+                _scratch(run).unlink(missing_ok=True)
+
+
+def _scratch(run: RunDirectory) -> Path:
+    """Always the same name, so that what a kill leaves behind does not pile up."""
+    return run.scratch().with_name("pruning")
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowException) as error:
+        reason = getattr(error, "strerror", None) or str(error).rstrip(".\n")
+        raise RunError(f"Cannot rewrite {path}: {reason}. Put that right and prune again, to carry on.") from None

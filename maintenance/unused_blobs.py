@@ -1,0 +1,73 @@
+"""Finds the blobs that no rollout will name any more. Rollouts of any step and any writer can share one."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rollscope.queries.store import Store
+from rollscope.queries.store.step_cache import fetch_by_step
+from rollscope.queries.store.step_index import Step
+from rollscope.tracer.format.layout import BLOB_MEMORY_SECONDS
+
+# For a writer's clock that is off, and for rows that are still on their way to the disk.
+MARGIN_SECONDS = 1800
+
+
+@dataclass(frozen=True, slots=True)
+class _Use:
+    trajectory_id: str
+    step: Step
+    digest: str
+
+
+class BlobLedger:
+    def __init__(self, store: Store, run: str) -> None:
+        self.unused: dict[Path, set[str]] = defaultdict(set)  # digests, by file
+        self.unused_bytes = 0.0
+        self._copies: dict[str, list[tuple[Path, float]]] = defaultdict(list)  # with their sizes, by digest
+        self._named_by: dict[str, list[str]] = defaultdict(list)  # digests, by trajectory
+        self._users: Counter[str] = Counter()
+        for path in _settled_files(store, run):
+            with suppress(OSError, pa.ArrowException), path.open("rb") as file:
+                digests = pq.ParquetFile(file).read(["digest"])["digest"].to_pylist()
+                size = path.stat().st_size
+                for digest in digests:
+                    self._copies[digest].append((path, size / len(digests)))
+        for use in fetch_by_step(store, run, "maintenance/blob_uses", _Use).rows if self._copies else ():
+            self._named_by[use.trajectory_id].append(use.digest)
+            self._users[use.digest] += 1
+        self._free(self._copies.keys() - self._users.keys())
+
+    def release(self, trajectories: Iterable[str]) -> None:
+        """These are to be pruned."""
+        digests = [digest for trajectory in trajectories for digest in self._named_by.pop(trajectory, ())]
+        self._users.subtract(digests)
+        self._free({digest for digest in digests if not self._users[digest]})
+
+    def _free(self, digests: set[str]) -> None:
+        for digest in digests:
+            for path, size in self._copies.pop(digest, ()):
+                self.unused[path].add(digest)
+                self.unused_bytes += size
+
+
+def _settled_files(store: Store, run: str) -> list[Path]:
+    """Those whose every use is on record: for a while, a writer names a blob again without storing it again."""
+    follower, now = store.runs[run], time.time()
+    running = {
+        row["writer"]: row["started_at"] for row in store.fetch("maintenance/oldest_running", dict, run=run, steps=())
+    }
+    settled = []
+    for segment, sealed in follower.sealed.items():
+        if "blobs" in sealed.contents.rows and "blobs" in sealed.files:
+            path, status = Path(sealed.files["blobs"]), follower.writers.get(segment.writer)
+            forgotten_at = path.stat().st_mtime + BLOB_MEMORY_SECONDS + MARGIN_SECONDS
+            if (status is not None and status.exited) or forgotten_at < min(now, running.get(segment.writer, now)):
+                settled.append(path)
+    return settled

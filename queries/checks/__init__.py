@@ -1,0 +1,1 @@
+"""The checks that produce findings. See docs/findings.md."""

@@ -1,0 +1,1 @@
+"""Runs SQL that the user wrote."""

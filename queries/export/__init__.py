@@ -1,0 +1,1 @@
+"""The rows that exports read."""

@@ -1,0 +1,58 @@
+"""Which rollouts an export takes, step by step."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rollscope.queries.checks.findings import KINDS, SEVERITIES
+from rollscope.queries.store import Store
+
+ANY_FINDING = "any"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A rollout has to match every filter that is set, and any one of a filter's values."""
+
+    steps: tuple[tuple[int, int], ...] = ()  # ranges, with both ends
+    statuses: tuple[str, ...] = ()
+    findings: tuple[str, ...] = ()  # kinds, severities, or ANY_FINDING for every error and warning
+    trajectories: tuple[str, ...] = ()  # ids, or their starts
+
+    @property
+    def takes_whole_steps(self) -> bool:
+        return not (self.statuses or self.findings or self.trajectories)
+
+    def has_step(self, step: int | None) -> bool:
+        return not self.steps or (step is not None and any(first <= step <= last for first, last in self.steps))
+
+
+def finding_filters() -> set[str]:
+    """What `Selection.findings` can hold."""
+    return {*KINDS, *SEVERITIES, ANY_FINDING}
+
+
+def selected_steps(store: Store, run: str, selection: Selection) -> dict[int | None, int]:
+    """In order, each with a number that changes whenever its rows do."""
+    versions = store.step_versions(run)
+    return {step: versions[step] for step in sorted(versions, key=lambda step: step or 0) if selection.has_step(step)}
+
+
+def within(run: str, step: int | None) -> dict[str, Any]:
+    """The parameters that confine a query to one step. None stands for the rows without one, not for all."""
+    return {"run": run, "step": step, "steps": [step]}
+
+
+def selected_rollouts(store: Store, run: str, step: int | None, selection: Selection) -> dict[str, str]:
+    """The status of each, by its id."""
+    rows = store.fetch("export/rollouts", dict, **within(run, step))
+    chosen = {
+        row["trajectory_id"]: row["status"]
+        for row in rows
+        if (not selection.statuses or row["status"] in selection.statuses)
+        and (not selection.trajectories or row["trajectory_id"].startswith(selection.trajectories))
+    }
+    if not (chosen and selection.findings):
+        return chosen
+    wanted = [*selection.findings, *["error", "warning"] * (ANY_FINDING in selection.findings)]
+    flagged = store.fetch("export/flagged", dict, **within(run, step), wanted=wanted)
+    return {row["trajectory_id"]: chosen[row["trajectory_id"]] for row in flagged if row["trajectory_id"] in chosen}

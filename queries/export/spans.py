@@ -1,0 +1,85 @@
+"""A step's spans, with all that an export says of them. They stream, since a step can hold millions of tokens."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rollscope.queries.export.selection import within
+from rollscope.queries.store import Store
+
+
+class SpanKey(NamedTuple):
+    trajectory_id: str
+    span_id: str
+    kind: str
+    is_open: bool
+    is_timed: bool  # verl's dumps have no times
+
+
+class SpanRecord(NamedTuple):
+    """What a kind of span lacks is None. A rollout has its first prompt, last reply and last compression."""
+
+    kind: str
+    trajectory_id: str
+    span_id: str
+    parent_span_id: str | None
+    name: str
+    step: int | None
+    status: str
+    writer: str
+    error: str | None
+    traceback: str | None
+    attributes: str | None
+    events: str | None
+    started_at: int  # microseconds
+    ended_at: int | None
+    agent: str
+    validate: bool
+    group_id: str | None
+    rollout_n: int | None
+    sample_index: int | None
+    tokenizer: str | None
+    turn: int | None
+    turns: int | None
+    end_reason: str | None
+    reward: float | None
+    advantage: float | None
+    shared_tokens: int | None
+    output_tokens: int | None
+    stop_reason: str | None
+    compressions: int | None
+    compression: str | None
+    tokens_before: int | None
+    tokens_after: int | None
+    # The content.
+    new_prompt_ids: list[int] | None
+    output_ids: list[int] | None
+    prompt_text: str | None
+    output_text: str | None
+    arguments: str | None
+    result: str | None
+    delivered: str | None  # only if the model was shown other text than the result
+    summary: str | None
+    metadata: str | None
+
+
+class ImportedRow(NamedTuple):
+    """A rollout that came from a dump."""
+
+    key: str
+    file: str
+    trajectory_id: str
+    validate: bool
+    group_id: str
+
+
+def imported_rows(store: Store, run: str, step: int | None) -> Iterator[ImportedRow]:
+    return store.stream("export/imported_rows", ImportedRow, **within(run, step))
+
+
+def span_keys(store: Store, run: str, step: int | None) -> Iterator[SpanKey]:
+    return store.stream("export/span_keys", SpanKey, **within(run, step))
+
+
+def span_records(store: Store, run: str, step: int | None, ids: list[str], *, content: bool) -> Iterator[SpanRecord]:
+    """Every span of the rollouts `ids`, in no order."""
+    return store.stream("export/spans", SpanRecord, **within(run, step), ids=ids, content=content)

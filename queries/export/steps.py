@@ -1,0 +1,81 @@
+"""Each step in figures, for an export to a metrics service."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypedDict
+
+from rollscope.queries.export.selection import within
+from rollscope.queries.store import Store
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step's training rollouts, or its validation rollouts."""
+
+    step: int | None
+    validate: bool
+    rollouts: int
+    running: int
+    is_over: bool  # The trainer has moved on, so that no more will start.
+
+
+class CallFigures(TypedDict):
+    tool: str | None
+    status: str
+    seconds: float | None
+
+
+@dataclass(frozen=True)
+class RolloutFigures:
+    trajectory_id: str
+    group_id: str | None
+    rollout_n: int | None
+    status: str
+    end_reason: str | None
+    reward: float | None
+    advantage: float | None
+    seconds: float | None
+    turns: int
+    output_tokens: int | None
+    calls: list[CallFigures]
+    compressions: int
+    lost_calls: list[str]  # the names of the spans that never ended
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A rollout's findings of one kind."""
+
+    trajectory_id: str
+    kind: str
+    severity: str
+    count: int
+    detail: str
+
+
+@dataclass(frozen=True)
+class TurnText:
+    trajectory_id: str
+    turn: int
+    tokenizer: str | None
+    new_prompt_ids: list[int] | None
+    output_ids: list[int] | None
+    prompt_text: str | None
+    output_text: str | None
+
+
+def batches(store: Store, run: str) -> list[Batch]:
+    return store.fetch("export/step_progress", Batch, run=run)
+
+
+def rollout_figures(store: Store, run: str, batch: Batch) -> list[RolloutFigures]:
+    return store.fetch("export/step_rollouts", RolloutFigures, **within(run, batch.step), validate=batch.validate)
+
+
+def flags(store: Store, run: str, step: int | None) -> list[Flag]:
+    """Errors come first."""
+    return store.fetch("export/step_findings", Flag, **within(run, step))
+
+
+def turn_texts(store: Store, run: str, step: int | None, ids: list[str]) -> Iterator[TurnText]:
+    return store.stream("export/transcripts", TurnText, **within(run, step), ids=ids)

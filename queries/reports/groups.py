@@ -1,0 +1,102 @@
+"""The rollouts of one prompt: within a step, where they part, and across steps."""
+
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import takewhile, zip_longest
+from statistics import fmean, pstdev
+from typing import Any
+
+from rollscope.queries.conversation.replay import Replay, add_conversations
+from rollscope.queries.store import Store
+from rollscope.queries.store.step_cache import Answers, Step, fetch_by_step, gather
+
+
+@dataclass(frozen=True)
+class Group:
+    step: int | None
+    validate: bool
+    group_id: str
+    sample_index: int | None
+    prompt: str | None  # its start, if the dataset's row is on record
+    members: list[dict[str, Any]]  # each with its trajectory_id, status and reward
+
+    @property
+    def rewards(self) -> list[float]:
+        return [m["reward"] for m in self.members if m["reward"] is not None and math.isfinite(m["reward"])]
+
+    @property
+    def mean(self) -> float | None:
+        return fmean(self.rewards) if self.rewards else None
+
+    @property
+    def spread(self) -> float | None:
+        return pstdev(self.rewards) if len(self.rewards) > 1 else None
+
+
+@dataclass(frozen=True)
+class Passage:
+    """One thing that a rollout saw or said. `place` is the same for the passages that stand side by side."""
+
+    turn: int
+    kind: str  # "prompt", "reply" or "result"
+    text: str
+
+    @property
+    def place(self) -> tuple[int, str]:
+        return self.turn, self.kind
+
+
+@dataclass(frozen=True)
+class Divergence:
+    passage: int
+    character: int
+
+
+def groups_of_step(store: Store, run: str, step: Step, validate: bool) -> list[Group]:
+    return fetch_by_step(store, run, "reports/groups/of_step", Group, steps=[step], validate=validate).rows
+
+
+def load_group(store: Store, run: str, step: Step, validate: bool, group_id: str) -> list[Replay]:
+    """With their turns and calls only."""
+    members = store.fetch("reports/groups/members", Replay, run=run, steps=[step], validate=validate, group_id=group_id)
+    if members:
+        add_conversations(store, members)
+    return members
+
+
+def same_prompt(store: Store, member: Replay, *, patience: float | None = None) -> Answers[Group]:
+    """The groups of every step that began with this rollout's prompt."""
+    first = member.turns[0] if member.turns else None
+    sample = {"run": member.run, "sample_index": member.sample_index, "validate": member.validate}
+    ids, text = (first.new_prompt_ids or None, first.prompt_text) if first else (None, None)
+
+    def compute(steps: list[Step]) -> Iterator[tuple[Step, Group]]:
+        if likely := [row["step"] for row in store.fetch("reports/groups/with_sample", dict, steps=steps, **sample)]:
+            found = store.fetch(
+                "reports/groups/with_prompt", Group, steps=likely, prompt_ids=ids, prompt_text=text, **sample
+            )
+            yield from ((group.step, group) for group in found)
+
+    return gather(store, member.run, (*sample.values(), tuple(ids or ()), text), compute, patience=patience)
+
+
+def passages(replay: Replay) -> list[Passage]:
+    found = [Passage(0, "prompt", replay.added_by(replay.turns[0]))] if replay.turns else []
+    for turn in replay.turns:
+        found.append(Passage(turn.turn, "reply", replay.said_in(turn)))
+        if calls := replay.calls_of(turn.turn):
+            results = (call.delivered or call.result or call.error or "" for call in calls)
+            found.append(Passage(turn.turn, "result", "\n".join(results)))
+    return found
+
+
+def divergence(ours: list[Passage], theirs: list[Passage]) -> Divergence | None:
+    """The first place at which `ours` is not like `theirs`. It is one past our last passage if they merely go on."""
+    for index, (our, their) in enumerate(zip_longest(ours, theirs)):
+        if our != their:
+            if our is None or their is None or our.place != their.place:
+                return Divergence(index, 0)
+            return Divergence(index, sum(takewhile(bool, map(operator.eq, our.text, their.text))))
+    return None

@@ -1,0 +1,120 @@
+"""How a run is doing, step by step."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rollscope.queries.store import Store
+from rollscope.queries.store.step_cache import Answers, Step, fetch_by_step, newest_first
+
+
+@dataclass(frozen=True)
+class StepTotals:
+    step: int | None
+    rollouts: int
+    turns: int
+    tool_calls: int
+    failed_calls: int
+    compressions: int
+
+
+@dataclass(frozen=True)
+class StepProgress:
+    step: int | None
+    validate: bool
+    expected: int
+    finished: int
+    running: int
+    failed: int
+
+
+@dataclass(frozen=True)
+class _TimedProgress(StepProgress):
+    latest_start: float
+
+
+@dataclass(frozen=True)
+class StepPoint:
+    """Means over a step's finished rollouts. What was not recorded is None."""
+
+    step: int
+    validate: bool
+    rollouts: int
+    reward: float | None
+    turns: float
+    output_tokens: float | None
+    longest_context: float | None
+    failed_call_share: float | None
+    compressions: float
+    seconds: float | None  # from the first start to the last end
+    end_reasons: dict[str, int]
+
+
+@dataclass(frozen=True)
+class RewardComponent:
+    step: int
+    validate: bool
+    name: str
+    mean: float
+
+
+@dataclass(frozen=True)
+class Loss:
+    reason: str
+    count: int
+
+
+def run_names(store: Store) -> list[str]:
+    """The run that was created or heard from last comes first."""
+    return sorted(store.runs, key=lambda name: store.runs[name].last_activity(), reverse=True)
+
+
+def is_recording(store: Store, run: str) -> bool:
+    follower = store.runs[run]
+    return any(follower.state_of(writer) in ("alive", "silent") for writer in list(follower.writers))
+
+
+def totals(store: Store, run: str, *, patience: float | None = None) -> Answers[StepTotals]:
+    return fetch_by_step(store, run, "reports/overview/totals", StepTotals, patience=patience)
+
+
+def progress_of(store: Store, run: str, steps: Iterable[Step]) -> list[StepProgress]:
+    """Training and validation apart, in the order in which they began their last rollout."""
+    timed = fetch_by_step(store, run, "reports/overview/progress", _TimedProgress, steps=steps).rows
+    ordered = sorted(timed, key=lambda step: step.latest_start)
+    return [StepProgress(s.step, s.validate, s.expected, s.finished, s.running, s.failed) for s in ordered]
+
+
+def step_progress(store: Store, run: str) -> list[StepProgress]:
+    """The steps that have rollouts running, and the one that started last."""
+    # A job that resumed from an earlier checkpoint is not at the highest step, but its journals tell where it is.
+    unsealed = [row["step"] for row in store.fetch("reports/overview/unsealed_steps", dict, run=run)]
+    steps = progress_of(store, run, unsealed + newest_first(store.step_versions(run))[:2])
+    return [step for step in steps if step.running or step is steps[-1]]
+
+
+def unfinished_steps(store: Store, run: str) -> set[tuple[int | None, bool]]:
+    """As `(step, validate)`. Their means would mislead, as the short rollouts end first."""
+    steps = step_progress(store, run) if is_recording(store, run) else []
+    return {(step.step, step.validate) for step in steps if step.finished < step.expected}
+
+
+def step_curves(store: Store, run: str) -> list[StepPoint]:
+    return curves_so_far(store, run, None).rows
+
+
+def curves_so_far(store: Store, run: str, patience: float | None) -> Answers[StepPoint]:
+    return fetch_by_step(store, run, "reports/overview/curves", StepPoint, patience=patience)
+
+
+def reward_components(store: Store, run: str, *, patience: float | None = None) -> Answers[RewardComponent]:
+    """The numbers that the reward function returned beside its score."""
+    return fetch_by_step(store, run, "reports/overview/reward_components", RewardComponent, patience=patience)
+
+
+def losses(store: Store, run: str) -> list[Loss]:
+    return store.fetch("reports/overview/losses", Loss, run=run)
+
+
+def step_point(store: Store, run: str, step: int | None, validate: bool) -> StepPoint | None:
+    points = fetch_by_step(store, run, "reports/overview/curves", StepPoint, steps=[step]).rows
+    return next((point for point in points if point.validate == validate), None)

@@ -1,0 +1,171 @@
+"""A run's rollouts, filtered and paged in SQL."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+from rollscope.queries.checks.summary import findings_of_kind
+from rollscope.queries.conversation.search import Hit, search
+from rollscope.queries.reports import metadata
+from rollscope.queries.store import Store
+from rollscope.queries.store.step_cache import Answers, Step, fetch_by_step, gather, steps_of_page
+
+SEARCHED_AT_ONCE = 1500  # rollouts
+ORDERS = ("newest", "lowest reward", "highest reward", "slowest")
+STATUSES = ("ok", "running", "error", "cancelled", "lost")
+CALL_STATUSES = ("ok", "running", "error", "timeout", "cancelled", "lost", "malformed", "unknown_tool", "dropped")
+
+
+@dataclass(frozen=True)
+class RolloutFilter:
+    step: int | None = None
+    validate: bool | None = None
+    status: str | None = None
+    end_reason: str | None = None
+    min_reward: float | None = None
+    max_reward: float | None = None
+    tool: str | None = None  # It called this tool, with `call_status` if that is given too.
+    call_status: str | None = None
+    compressed: bool = False
+    finding: str | None = None  # a kind
+    key: str | None = None  # of the metadata
+    condition: str = ""  # on that key's value
+    text: str | None = None
+
+    @property
+    def reads_content(self) -> bool:
+        return bool(self.finding or self.key or self.text)
+
+
+@dataclass(frozen=True)
+class Rollout:
+    trajectory_id: str
+    step: int | None
+    validate: bool
+    group_id: str | None
+    sample_index: int | None
+    rollout_n: int | None
+    status: str
+    end_reason: str | None
+    reward: float | None
+    advantage: float | None
+    pruned: bool
+    seconds: float | None
+    turns: int
+    output_tokens: int | None
+    failed_calls: int
+    compressions: int
+
+
+@dataclass(frozen=True)
+class RolloutPage:
+    rollouts: list[Rollout]
+    hits: dict[str, Hit]
+    count: int  # in the steps that were read
+    steps_read: int
+    total_steps: int
+    is_final: bool
+
+
+@dataclass(frozen=True)
+class _StepMatches:
+    step: int | None
+    count: int
+    ranks: list[float] | None  # what they are ordered by
+    hits: dict[str, Hit]
+
+
+@dataclass(frozen=True)
+class Choice:
+    step: int | None
+    filter: str  # "end_reason" or "tool"
+    value: str
+
+
+def filter_choices(store: Store, run: str, *, patience: float | None = None) -> Answers[Choice]:
+    return fetch_by_step(store, run, "reports/rollouts/choices", Choice, patience=patience)
+
+
+def find_rollouts(
+    store: Store,
+    run: str,
+    where: RolloutFilter,
+    *,
+    order: str = "newest",
+    page: int = 0,
+    page_size: int = 50,
+    patience: float | None = None,
+) -> RolloutPage:
+    """Matches are counted by step, so only the steps that the page lies in are read for it.
+
+    A filter that has to read the rollouts' content stops once the page is full. For `patience`, see `gather`.
+    """
+    offset = page * page_size
+    found = _match(store, run, where, order, offset + page_size + 1, patience)
+    by_step = {step: matches for step, rows in found.by_step.items() for matches in rows}
+    counts = {step: matches.count for step, matches in by_step.items()}
+    if order == "newest":
+        steps, offset = steps_of_page(counts, offset, page_size)
+    else:
+        steps, offset = _steps_of_ranked_page(by_step.values(), offset, page_size)
+    hits = {name: hit for step in steps for name, hit in by_step[step].hits.items()}
+    paging = {"page_size": page_size, "offset": offset, **_parameters(where, order, hits)}
+    ids = [row["trajectory_id"] for row in store.fetch("reports/rollouts/page", dict, run=run, steps=steps, **paging)]
+    rollouts = store.fetch("reports/rollouts/rows", Rollout, run=run, steps=steps, among=ids)
+    rollouts.sort(key=lambda rollout: ids.index(rollout.trajectory_id))
+    return RolloutPage(rollouts, hits, sum(counts.values()), len(found.by_step), found.total_steps, found.is_final)
+
+
+def _steps_of_ranked_page(matches: Iterable[_StepMatches], offset: int, size: int) -> tuple[list[Step], int]:
+    """As `steps_of_page`. Among equal ranks the newer step comes first, here as in SQL."""
+    ranked = ((rank, each.step) for each in matches for rank in each.ranks or ())
+    leading = [step for _, step in heapq.nsmallest(offset + size, ranked, key=itemgetter(0))]
+    steps = set(leading[offset:])
+    return list(steps), sum(step in steps for step in leading[:offset])
+
+
+def _match(
+    store: Store, run: str, where: RolloutFilter, order: str, wanted: int, patience: float | None
+) -> Answers[_StepMatches]:
+    def compute(steps: list[Step]) -> Iterator[tuple[Step, _StepMatches]]:
+        hits = _content_hits(store, run, steps, where)
+        for row in store.fetch(
+            "reports/rollouts/counts", dict, run=run, steps=steps, **_parameters(where, order, hits)
+        ):
+            yield row["step"], _StepMatches(**row, hits=hits)
+
+    def enough(by_step: dict[Step, list[_StepMatches]]) -> bool:
+        return order == "newest" and sum(matches.count for rows in by_step.values() for matches in rows) >= wanted
+
+    ask = partial(gather, store, run, (where, order), compute, steps=None if where.step is None else [where.step])
+    if where.reads_content:
+        return ask(patience=patience, enough=enough, rollouts_at_once=SEARCHED_AT_ONCE)
+    return ask(patience=patience)
+
+
+def _content_hits(store: Store, run: str, steps: list[Step], where: RolloutFilter) -> dict[str, Hit]:
+    """The rollouts that meet every filter on content, each with the place where it meets the last of them."""
+    results: list[list[Hit]] = []
+    if where.key:
+        (source, pointer), (operator, operand) = (
+            metadata.parse_key(where.key),
+            metadata.parse_condition(where.condition),
+        )
+        test = {"source": source, "pointer": pointer, "operator": operator, "operand": operand}
+        results.append(store.fetch("reports/metadata/matches", Hit, run=run, steps=steps, **test))
+    if where.finding:
+        found = findings_of_kind(store, run, where.finding, steps).rows
+        results.append([Hit(f.trajectory_id, f.turn, f.detail) for f in reversed(found) if f.trajectory_id])
+    if where.text:
+        results.append(search(store, run, steps, where.text))
+    by_id = [{hit.trajectory_id: hit for hit in hits} for hits in results]
+    return {name: hit for name, hit in by_id[-1].items() if all(name in other for other in by_id)} if by_id else {}
+
+
+def _parameters(where: RolloutFilter, order: str, hits: dict[str, Hit]) -> dict[str, Any]:
+    handled = ("step", "finding", "key", "condition", "text")
+    plain = {name: value for name, value in asdict(where).items() if name not in handled}
+    return plain | {"order": order, "among": list(hits) if where.reads_content else None}

@@ -1,3 +1,0 @@
-SELECT step, count(*) AS count, list(rank) FILTER ($order <> 'newest') AS ranks
-FROM (#include rollouts/matching)
-GROUP BY step

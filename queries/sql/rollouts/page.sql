@@ -1,4 +1,0 @@
-SELECT trajectory_id
-FROM (#include rollouts/matching)
-ORDER BY rank, step DESC NULLS LAST, started_at DESC, trajectory_id
-LIMIT $page_size OFFSET $offset

@@ -1,0 +1,63 @@
+"""Finds the runs in a directory that the user named."""
+
+from collections import Counter
+from pathlib import Path
+
+from rollscope.tracer.format.layout import RunDirectory, RunError
+
+# Deep enough for the folder above rollscope-runs/<project>/<experiment>, and bounded so that `/` is refused quickly.
+MAX_DEPTH = 3
+MAX_FOLDERS = 20_000
+
+_HINT = "Give the directory of +rollscope.dir (by default ./rollscope-runs), or one run inside it."
+
+
+def find_runs(directory: Path) -> dict[str, RunDirectory]:
+    """Runs by name, which is `<project>/<experiment>`, or the whole path where two would share that."""
+    try:
+        if directory.is_file():
+            from rollscope.queries.store.duckdb_file import unpack
+
+            directory = unpack(directory)
+        if not directory.is_dir():
+            raise RunError(f"{directory} {'is not a directory' if directory.exists() else 'does not exist'}. {_HINT}")
+        paths = _run_paths(directory.resolve())
+        if not paths:
+            problem = "holds no rollscope run (no run.json)" if any(directory.iterdir()) else "is empty"
+            raise RunError(f"{directory} {problem}. {_HINT}")
+    except OSError as error:
+        raise RunError(f"Cannot read {directory}: {error.strerror}.") from None
+
+    names = {path: f"{path.parent.name}/{path.name}" for path in paths}
+    uses = Counter(names.values())
+    runs = {name if uses[name] == 1 else str(path): RunDirectory(path) for path, name in names.items()}
+    for run in runs.values():
+        run.check_format()
+    return runs
+
+
+def _run_paths(root: Path) -> list[Path]:
+    found, level, visited = set(), [root], 0
+    for depth in range(MAX_DEPTH + 1):
+        deeper: list[Path] = []
+        for folder in level:
+            try:
+                if _is_run(folder):
+                    found.add(folder.resolve())  # A link such as `latest` must not count a run twice.
+                elif depth < MAX_DEPTH:
+                    deeper += [child for child in folder.iterdir() if child.name[0] != "." and child.is_dir()]
+            except OSError:
+                continue
+            if visited + len(deeper) > MAX_FOLDERS:
+                raise RunError(f"{root} has more than {MAX_FOLDERS:,} folders to search. {_HINT}")
+        level, visited = deeper, visited + len(deeper)
+    return sorted(found)
+
+
+def _is_run(folder: Path) -> bool:
+    """Other programs write a run.json too. One beside our folders is ours, even if it is damaged."""
+    manifest = RunDirectory(folder).manifest
+    if not manifest.is_file():
+        return False
+    with manifest.open("rb") as file:
+        return b"rollscope" in file.read(4096) or (folder / "writers").is_dir()

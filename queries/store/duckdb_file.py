@@ -1,0 +1,122 @@
+"""Opens a file from `rollscope export duckdb` as the runs that it holds.
+
+The file has each `stored.<table>`, and the runs' small files in `stored.files`. They are written out again as run
+directories, so that every reader works on them unchanged. The file may come from a stranger: its own views never run.
+"""
+
+import atexit
+import functools
+import re
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollscope.tracer.format.frames import Frame, Kind, encode_payload
+from rollscope.tracer.format.layout import RunDirectory, RunError, SegmentId
+from rollscope.tracer.format.parquet import write_segment
+from rollscope.tracer.format.records import TABLES
+from rollscope.tracer.format.tables import schema
+
+SEGMENT_BYTES = 64 << 20
+BATCH_ROWS = 1024
+SMALL_FOLDERS = ("writers", "tokenizers", "configs")
+
+_SMALL_FILE = re.compile(rf"run\.json|({'|'.join(SMALL_FOLDERS)})/[\w-]+\.json", re.ASCII)
+_FIX = "Give a run, a folder of runs, or a file from `rollscope export duckdb`."
+_SANDBOX: dict[str, Any] = {"enable_external_access": False, "autoload_known_extensions": False}
+
+
+def unpack(file: Path) -> Path:
+    """A folder of runs that lasts as long as this process."""
+    try:
+        status = file.stat()
+        with file.open("rb") as content:
+            if content.read(12)[8:] != b"DUCK":
+                raise RunError(f"{file} is not a directory. {_FIX}")
+        return _unpack(file.resolve(), status.st_mtime_ns, status.st_size)
+    except OSError as error:
+        raise RunError(f"Cannot unpack {file}: {error.strerror} ({error.filename}).") from None
+    except (duckdb.Error, pa.ArrowException) as error:
+        raise RunError(f"Cannot read {file}: {str(error).splitlines()[0].rstrip('.')}. {_FIX}") from None
+
+
+def is_of_run(name: str) -> duckdb.Expression:
+    return duckdb.ColumnExpression("run") == duckdb.ConstantExpression(name)
+
+
+@functools.cache
+def _unpack(file: Path, *version: int) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="rollscope-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with duckdb.connect(file, read_only=True, config=_SANDBOX) as database:
+        tables = {f"{s}.{t}" for s, t in database.sql("SELECT schema_name, table_name FROM duckdb_tables()").fetchall()}
+        if "stored.files" not in tables:
+            raise RunError(f"{file} is a DuckDB file that rollscope did not write. {_FIX}")
+        runs: dict[str, RunDirectory] = {}
+        for name, path, content in database.table("stored.files").select("run", "path", "content").fetchall():
+            if name not in runs:
+                runs[name] = RunDirectory.create(folder.joinpath(str(len(runs)), *_folder_names(str(name))))
+            if _SMALL_FILE.fullmatch(str(path)) and isinstance(content, bytes):
+                (runs[name].path / path).write_bytes(content)
+        for name, run in runs.items():
+            _restore_rows(database, [table for table in TABLES if f"stored.{table}" in tables], name, run)
+    return folder
+
+
+def _folder_names(run: str) -> list[str]:
+    return [re.sub(r"^\.|[\\\0:]", "_", part)[:200] or "_" for part in ["", *run.split("/")][-2:]]
+
+
+def _restore_rows(database: duckdb.DuckDBPyConnection, tables: list[str], name: str, run: RunDirectory) -> None:
+    number, journals = 0, defaultdict(list)
+    for table in tables:
+        stored = database.table(f"stored.{table}").filter(is_of_run(name))
+        for rows in _pieces(stored.to_arrow_reader(BATCH_ROWS), schema(table)):
+            if "status" in rows.column_names:  # An open span lives in its writer's journal, and is never sealed.
+                is_open = pc.fill_null(pc.equal(rows["status"], "running"), False)
+                for writer, payload in _payloads(table, rows.filter(is_open)):
+                    journals[writer].append(payload)
+                rows = rows.filter(pc.invert(is_open))
+            if len(rows):
+                number += 1
+                write_segment(run, SegmentId("bundle", number), {table: rows})
+    for writer, payloads in journals.items():
+        frames = (Frame(Kind.OPEN, key, payload).pack() for key, payload in enumerate(payloads, 1))
+        run.journal(SegmentId(re.sub(r"\W", "_", writer), 1)).write_bytes(b"".join(frames))
+
+
+def _pieces(reader: pa.RecordBatchReader, columns: pa.Schema) -> Iterator[pa.Table]:
+    """Tables of about a segment's size, with this version's columns."""
+    batches, size = [], 0
+    for batch in reader:
+        arrays = [
+            batch[field.name].cast(field.type) if field.name in batch.schema.names else pa.nulls(len(batch), field.type)
+            for field in columns
+        ]
+        batches.append(pa.RecordBatch.from_arrays(arrays, schema=columns))
+        if (size := size + batch.nbytes) >= SEGMENT_BYTES:
+            yield pa.Table.from_batches(batches)
+            batches, size = [], 0
+    if batches:
+        yield pa.Table.from_batches(batches)
+
+
+def _payloads(table: str, rows: pa.Table) -> Iterator[tuple[str, bytes]]:
+    """The reverse of `tables.to_tables`."""
+    plain = pa.schema(
+        field.with_type(pa.int64()) if pa.types.is_timestamp(field.type) else field for field in rows.schema
+    )
+    for row in rows.cast(plain).to_pylist():
+        writer = row.pop("writer") or "unknown"
+        for column, value in row.items():
+            if isinstance(value, list):
+                row[column] = np.array(value, plain.field(column).type.value_type.to_pandas_dtype()).tobytes()
+        yield writer, encode_payload(TABLES[table](**{key: value for key, value in row.items() if value is not None}))

@@ -1,0 +1,225 @@
+"""Follows one run on disk, reading each byte once. It takes no lock, so it cannot hold up a writer."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+import pyarrow as pa
+
+from rollscope.queries.store.step_index import Step, StepIndex
+from rollscope.tracer.format.contents import StepContents, contents_of
+from rollscope.tracer.format.frames import READ_BYTES, SegmentReader
+from rollscope.tracer.format.layout import RunDirectory, SegmentId
+from rollscope.tracer.format.records import Row, SpanRow
+from rollscope.tracer.format.sealed import SealedSegment
+from rollscope.tracer.format.status import WriterStatus
+from rollscope.tracer.format.tables import to_tables
+from rollscope.tracer.stuck.diagnosis import SILENT_AFTER
+
+# A scribe reports a dead worker at once. When the scribe is gone too, as with its whole node, only time tells.
+LOST_AFTER = 600.0
+# A status file's own time stands in for its writer's clock, up to this far off. Beyond it, the run was copied.
+MAX_CLOCK_ERROR = 3600.0
+
+WriterState = Literal["alive", "silent", "exited", "lost"]
+
+
+Tables = dict[str, pa.Table]
+
+
+@dataclass
+class Changes:
+    newly_sealed: list[SegmentId] = field(default_factory=list)  # of those whose journal was being read
+    new_rows: dict[SegmentId, Tables] = field(default_factory=dict)
+    open_rows: dict[SegmentId, Tables] = field(default_factory=dict)  # all of a segment's, if any has changed
+    has_new_files: bool = False
+
+
+@dataclass
+class _Tail:
+    reader: SegmentReader = field(default_factory=SegmentReader)
+    offset: int = 0
+    is_complete: bool = False
+    open_spans: set[tuple[Step, str, str]] = field(default_factory=set)  # with their ids and statuses
+    trajectories: set[str] = field(default_factory=set)
+
+
+class RunFollower:
+    def __init__(self, directory: RunDirectory) -> None:
+        self.directory = directory
+        self.writers: dict[str, WriterStatus] = {}
+        self.sealed: dict[SegmentId, SealedSegment] = {}
+        self.index = StepIndex()
+        self._created_at = directory.manifest.stat().st_mtime
+        self.clock_errors: dict[str, float] = {}  # how far each writer's clock is ahead of ours
+        self._polled_at = 0.0
+        self._tails: dict[SegmentId, _Tail] = {}
+        self._prune_log = self._read_prune_log()
+
+    def poll(self) -> Changes:
+        # The order matters. A writer says `exited` after its last record, and a segment is sealed before its journal
+        # goes, so whatever one look misses, a later look finds.
+        self._read_writers()
+        changes = Changes()
+        for segment in self.directory.journal_segments():
+            if segment not in self.sealed and (rows := self._read_journal(segment)):
+                changes.new_rows[segment] = self._note_rows(segment, rows)
+        for segment in self.directory.sealed_segments():
+            if segment not in self.sealed:
+                self._adopt_sealed(segment, changes)
+        self._notice_pruning()
+
+        newest = dict(sorted([*self.sealed, *self._tails]))
+        for segment, tail in self._tails.items():
+            is_newest = newest[segment.writer] == segment.number
+            writer_is_gone = self.state_of(segment.writer) in ("exited", "lost")
+            tail.is_complete = writer_is_gone or not is_newest
+            rows = tail.reader.open_rows(lost=writer_is_gone) if is_newest else []
+            if self._replace_open_spans(segment, rows):
+                changes.open_rows[segment] = self._note_rows(segment, rows, changes_steps=False)
+        return changes
+
+    def unsealed_trajectories(self) -> set[str]:
+        """Those that have a row in a journal."""
+        return set().union(*(tail.trajectories for tail in self._tails.values()))
+
+    def last_steps_of(self, writers: Iterable[str]) -> set[Step]:
+        """The steps in each writer's newest segment, which is where its lost spans are."""
+        newest = dict(sorted([*self.sealed, *self._tails]))
+        return self.index.steps_in({SegmentId(writer, newest[writer]) for writer in writers if writer in newest})
+
+    def last_activity(self) -> float:
+        return max((status.heard_at for status in self.writers.values()), default=self._created_at)
+
+    def losses(self) -> Counter[tuple[str, str]]:
+        """Counts by writer and reason."""
+        losses: Counter[tuple[str, str]] = Counter()
+        for segment, sealed in self.sealed.items():
+            losses[segment.writer, _DAMAGED_JOURNAL] += sealed.contents.damaged
+            for name, rows in sealed.missing_rows.items():
+                losses[segment.writer, f"rows are missing because sealed/{segment}/{name} is damaged or gone"] += rows
+        for segment, tail in self._tails.items():
+            losses[segment.writer, _DAMAGED_JOURNAL] += tail.reader.damaged(complete=tail.is_complete)
+        for writer, status in self.writers.items():
+            for counts in (status.scribe_losses, status.heartbeat.losses):
+                losses.update({(writer, reason): count for reason, count in counts.items()})
+        return +losses
+
+    def clock_of(self, writer: str) -> float:
+        return time.time() + self.clock_errors.get(writer, 0.0)
+
+    def state_of(self, writer: str) -> WriterState:
+        status, now = self.writers.get(writer, WriterStatus()), self.clock_of(writer)
+        if status.exited:
+            return "exited"
+        unwritten = now - status.updated_at
+        if unwritten > LOST_AFTER or (unwritten > SILENT_AFTER and self._is_history(writer)):
+            return "lost"
+        return "silent" if now - status.heard_at > SILENT_AFTER else "alive"
+
+    def just_killed(self) -> list[str]:
+        """The workers that died a short while ago, in a job that may still be waiting for them."""
+        return [
+            writer
+            for writer, status in self.writers.items()
+            if status.exited
+            and not status.heartbeat.is_last
+            and self.clock_of(writer) - status.updated_at < LOST_AFTER
+            and not self._is_history(writer)
+        ]
+
+    def _is_history(self, writer: str) -> bool:
+        """Whether its job has ended, or another has started since it was last heard of."""
+        ours = self.writers[writer]
+        if ours.trainer in self.writers and self.writers[ours.trainer].exited:
+            return True
+        last_seen = ours.updated_at - self.clock_errors[writer]
+        return any(other.started_at - self.clock_errors[name] > last_seen for name, other in self.writers.items())
+
+    def _read_writers(self) -> None:
+        now = time.time()
+        for writer in self.directory.writers():
+            known = self.writers.get(writer)
+            if known is not None and known.exited:
+                continue
+            try:
+                with self.directory.writer_status(writer).open("rb") as file:
+                    status = msgspec.json.decode(file.read(), type=WriterStatus)
+                    written_at = os.fstat(file.fileno()).st_mtime
+            except (OSError, ValueError):
+                continue  # NFS can fail the read of a file that is being replaced.
+            if known is None or known.updated_at != status.updated_at:
+                if abs(written_at - status.updated_at) > MAX_CLOCK_ERROR:
+                    written_at = status.updated_at
+                if known is not None and written_at < self._polled_at - SILENT_AFTER:
+                    written_at = now  # It changed since the last look, whatever any other clock says.
+                self.clock_errors[writer] = status.updated_at - min(written_at, time.time())
+                self.writers[writer] = status
+        self._polled_at = now
+
+    def _read_journal(self, segment: SegmentId) -> list[Row]:
+        rows: list[Row] = []
+        try:
+            with self.directory.journal(segment).open("rb", buffering=0) as file:
+                tail = self._tails.setdefault(segment, _Tail())
+                file.seek(tail.offset)
+                while data := file.read(READ_BYTES):
+                    tail.offset += len(data)
+                    rows += tail.reader.feed(data)
+        except OSError as error:
+            if not (rows or isinstance(error, FileNotFoundError) or self.directory.sealed(segment).exists()):
+                raise  # Otherwise it was sealed just now, or the next look meets the error again.
+        return rows
+
+    def _note_rows(self, segment: SegmentId, rows: list[Row], *, changes_steps: bool = True) -> Tables:
+        tables = to_tables(rows, segment.writer)
+        steps = contents_of(tables).steps
+        self._tails[segment].trajectories.update(*(step.trajectories for step in steps))
+        self.index.add(segment, steps)
+        if changes_steps:
+            self.index.touch(steps)
+        return tables
+
+    def _replace_open_spans(self, segment: SegmentId, rows: list[Row]) -> bool:
+        """Returns whether they differ. One call that hangs must not make its step look new at every refresh."""
+        tail = self._tails[segment]
+        before = tail.open_spans
+        tail.open_spans = {(row.step, row.span_id, row.status) for row in rows if isinstance(row, SpanRow)}
+        changed = {step for step, _, _ in before ^ tail.open_spans}
+        self.index.touch(map(StepContents, changed))
+        return bool(changed)
+
+    def _adopt_sealed(self, segment: SegmentId, changes: Changes) -> None:
+        sealed = self.sealed[segment] = SealedSegment(self.directory.sealed(segment))
+        self.index.add(segment, sealed.contents.steps)
+        self.index.touch(sealed.contents.steps)
+        changes.has_new_files = True
+        if segment in self._tails:
+            self._replace_open_spans(segment, [])
+            del self._tails[segment]
+            changes.new_rows.pop(segment, None)
+            changes.newly_sealed.append(segment)
+
+    def _notice_pruning(self) -> None:
+        log = self._read_prune_log()
+        if log != self._prune_log:
+            # It only grows, by a line for each batch of steps. If it was removed, any step may have changed.
+            news = log.removeprefix(self._prune_log) if log.startswith(self._prune_log) else None
+            named = None if news is None else set(news.split())
+            self.index.touch(
+                StepContents(step) for step in [*self.index.versions] if named is None or str(step) in named
+            )
+            self._prune_log = log
+
+    def _read_prune_log(self) -> str:
+        try:
+            return "".join(self.directory.prune_log.read_text("ascii", "replace").rpartition("\n")[:2])
+        except OSError:
+            return ""
+
+
+_DAMAGED_JOURNAL = "journal records were damaged or cut off"

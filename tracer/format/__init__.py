@@ -1,0 +1,1 @@
+"""What a run holds on disk. docs/storage-format.md describes it."""

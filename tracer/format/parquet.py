@@ -1,0 +1,48 @@
+"""Writes the Parquet files of a sealed segment."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rollscope.tracer.format.contents import contents_of
+from rollscope.tracer.format.layout import CONTENTS_FILE, RunDirectory, SegmentId
+
+
+def write_segment(run: RunDirectory, segment: SegmentId, tables: Mapping[str, pa.Table], damaged: int = 0) -> None:
+    scratch = run.scratch()
+    try:
+        scratch.mkdir()
+        for name, table in tables.items():
+            write_parquet(table, scratch / f"{name}.parquet")
+        (scratch / CONTENTS_FILE).write_bytes(msgspec.json.encode(contents_of(tables, damaged)))
+        _sync(scratch / CONTENTS_FILE)
+        scratch.rename(run.sealed(segment))
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_parquet(table: pa.Table, path: Path) -> None:
+    lists = [f"{field.name}.list.element" for field in table.schema if pa.types.is_list(field.type)]
+    with pa.OSFile(os.fspath(path), "wb") as file:
+        pq.write_table(
+            table,
+            file,
+            compression="zstd",
+            compression_level=3,
+            use_dictionary=False,  # It makes token ids and logprobs larger.
+            use_byte_stream_split=lists,
+            write_statistics=["step", "status", "trajectory_id", "started_at"],
+            store_schema=False,
+        )
+    _sync(path)
+
+
+def _sync(path: Path) -> None:
+    """What this file replaces is about to be deleted, so it has to survive a power cut."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())

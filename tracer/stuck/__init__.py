@@ -1,0 +1,1 @@
+"""Finds what has waited for too long, and on which line."""

@@ -1,0 +1,1 @@
+"""Stores each token once: prompts as deltas, and sequences as their difference from the turns."""
