@@ -10,8 +10,9 @@ from verl.workers.rollout.replica import RolloutReplicaRegistry
 
 from rollscope.integrations.verl import versions
 from rollscope.integrations.verl.doctor.report import Report, first_cause
+from rollscope.integrations.verl.preflight import is_external_module
 from rollscope.integrations.verl.startup import is_recorded
-from rollscope.integrations.verl.variables import EXTERNAL_MODULES, is_external_module
+from rollscope.integrations.verl.variables import EXTERNAL_MODULES
 from rollscope.integrations.vllm import parser_plugin
 
 NAME_KEY = "actor_rollout_ref.rollout.name"

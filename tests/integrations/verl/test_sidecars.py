@@ -20,7 +20,7 @@ from support.wandb_files import offline_environment, offline_runs
 JOB = """
     import json, sys, time
     from omegaconf import OmegaConf
-    from rollscope.integrations.verl.sidecars import start_sidecars
+    from rollscope.integrations.verl.cluster.sidecars import start_sidecars
     from rollscope.tracer import Recorder
     from support.exported import TOKENIZER, record_search
 
