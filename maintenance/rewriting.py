@@ -25,7 +25,10 @@ from rollscope.tracer.format.sealed import SealedSegment
 
 # The mark comes first. A finding that compares two tables is silent once the one that is named earlier is stripped.
 _FIRST = ("trajectories", "turns", "deliveries")
-ROLLOUT_TABLES = (*_FIRST, *(table for table in TABLES if table not in (*_FIRST, "batches", "blobs")))
+ROLLOUT_TABLES = (
+    *_FIRST,
+    *(table for table in TABLES if table not in (*_FIRST, "batches", "blobs", "metrics", "phases")),
+)
 
 
 @dataclass

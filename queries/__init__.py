@@ -1,10 +1,13 @@
 """The reading side: runs as DuckDB views, and typed answers to common questions. See docs/queries.md."""
 
+from rollscope.queries.checks.findings import FINDINGS_VIEW
 from rollscope.queries.conversation.replay import Replay, load_replay
 from rollscope.queries.reports.stuck import problems, stuck_calls
-from rollscope.queries.store import QueryError, Store, connect
+from rollscope.queries.store import QueryError, Store, add_views, connect
 from rollscope.tracer.format.layout import RunError
 from rollscope.tracer.stuck.diagnosis import OpenCall, Problem
+
+add_views(FINDINGS_VIEW)
 
 __all__ = [
     "OpenCall",

@@ -7,6 +7,10 @@ from pathlib import Path
 _QUERIES = Path(__file__).parent
 
 
+class Sql(str):
+    """The text of a query that was put together in Python, where a file's name would otherwise go."""
+
+
 def sql_folder(room: str) -> Path:
     return (_QUERIES.parent if room == "maintenance" else _QUERIES) / room / "sql"
 

@@ -169,7 +169,7 @@ class ToolCall(Operation[ToolCallRow]):
     def returned(
         self, result: str | None, *, reward: float | None = None, metadata: object = None, **extras: object
     ) -> None:
-        """`metadata` becomes the whole `metadata` column. `extras`, such as images, go to the `extras` column."""
+        """`metadata` joins what `note` put in the `metadata` column. `extras`, such as images, go to `extras`."""
         with self.recorder.losses.guard("a tool's result"):
             self.row.reward = as_number(float, reward)
             if reward is not None and self.row.reward is None:
@@ -179,9 +179,17 @@ class ToolCall(Operation[ToolCallRow]):
             if result is not None and not (isinstance(result, str) and is_unicode(result)):
                 extras["result"] = result  # The text column cannot hold it exactly.
             if metadata is not None:
-                self.row.metadata = self.recorder.encode(metadata)
+                self._add_returned_metadata(metadata)
             if extras:
                 self.row.extras = self.recorder.encode(extras)
+
+    def _add_returned_metadata(self, metadata: object) -> None:
+        """Beside notes, a value that is no object of plain keys goes under "returned"."""
+        text = self.recorder.encode(metadata)
+        if self.row.metadata:
+            is_object = text.startswith("{") and not text.startswith(tuple(f'{{"{tag}"' for tag in raw.TAGS))
+            text = raw.merge(self.row.metadata, text if is_object else f'{{"returned":{text}}}')
+        self.row.metadata = text
 
     def will_show(self, text: str) -> None:
         """Say what the loop puts in the next prompt for this call. It counts as delivered once that prompt is sent."""

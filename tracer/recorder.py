@@ -16,10 +16,11 @@ import msgspec
 from rollscope.tracer import raw, secrets
 from rollscope.tracer.format.frames import Frame, Kind, encode_payload
 from rollscope.tracer.format.layout import RunDirectory, RunError
-from rollscope.tracer.format.records import BatchRow, Row, TrajectoryRow
+from rollscope.tracer.format.records import BatchRow, Fate, MetricRow, PhaseRow, Row, TrajectoryRow, UpdateRow
 from rollscope.tracer.format.status import Heartbeat, WriterStatus
 from rollscope.tracer.losses import Losses, logger
 from rollscope.tracer.operations import as_number
+from rollscope.tracer.phases import Phase
 from rollscope.tracer.spans import JournalProcessor, create_tracer
 from rollscope.tracer.stuck.thresholds import History, by_name
 from rollscope.tracer.stuck.watchdog import Watchdog
@@ -146,7 +147,7 @@ class Recorder:
     ) -> None:
         """Record what the trainer made of a sequence: its advantages, and its own logprobs beside the engine's.
 
-        Any process can do this. It is about the latest rollout with this `group_id` and `rollout_n`.
+        Any process can do this. It is about the latest rollout with this `group_id` and `rollout_n`, up to `step`.
         """
         from rollscope.tracer.tokens.updates import encode_update
 
@@ -155,6 +156,29 @@ class Recorder:
             row.step, row.reward = as_number(int, step), as_number(float, reward)
             row.group_id, row.rollout_n, row.sequence = storable(str(group_id)), int(rollout_n), int(sequence)
             self.write(row)
+
+    def discard(self, fate: Fate, *, step: int | None, group_id: str, rollout_n: int) -> None:
+        """Record that the trainer threw a rollout away, and why. The rollout is found as for `update`."""
+        with self.losses.guard("a rollout's fate"):
+            row = UpdateRow(fate=storable(fate), step=as_number(int, step), recorded_at=time.time_ns() // 1000)
+            row.group_id, row.rollout_n = storable(str(group_id)), int(rollout_n)
+            self.write(row)
+
+    def metrics(self, values: Mapping[str, Any], *, step: int | None) -> None:
+        """Record the trainer's figures under their own names. A value that is no number is stored as NULL."""
+        with self.losses.guard("the trainer's metrics"):
+            step, now = as_number(int, step), time.time_ns() // 1000
+            for name, value in values.items():
+                self.write(
+                    MetricRow(step=step, name=storable(str(name)), value=as_number(float, value), recorded_at=now)
+                )
+
+    def phase(self, name: str, *, step: int | None = None) -> Phase:
+        """Start a part of the trainer's step. Use it in a `with` block."""
+        phase = Phase(self, PhaseRow(step=as_number(int, step)))
+        with self.losses.guard("a phase"):
+            phase.start(str(name), {})
+        return phase
 
     def encode(self, value: object) -> str:
         """`value` as JSON text, with its large arrays and images stored apart."""

@@ -1,12 +1,14 @@
-"""What is worth a look in a run. Each kind of finding is a file in sql/findings/. See docs/findings.md."""
+"""Findings, one by one and in groups, and the `findings` view. catalogue/ declares their kinds."""
 
-import re
 from dataclasses import dataclass
 
-from rollscope.queries.sql_files import read_sql
-from rollscope.queries.store import CHECKS
+import duckdb
 
-SEVERITIES = ("error", "warning", "info")
+from rollscope.queries.checks.catalogue import BY_QUERY, KINDS
+from rollscope.queries.checks.declaration import SEVERITIES, findings_sql
+from rollscope.queries.store import Views
+
+__all__ = ["FINDINGS_VIEW", "KINDS", "SEVERITIES", "Finding", "FindingGroup"]
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,9 @@ class FindingGroup:
         return self.example.advice
 
 
-def kinds_of(check: str) -> list[str]:
-    """What a check can report: the names that it selects after its severity, as `kind`."""
-    selected = re.findall(r"(?s)AS severity,(.*?)AS kind", read_sql(f"checks/{check}"))
-    return re.findall(r"'([a-z]+(?:_[a-z]+)+)'", selected[0])
+def _define_view(connection: duckdb.DuckDBPyConnection, _: object) -> None:
+    union = " UNION ALL ".join(f"({findings_sql(checks)})" for checks in BY_QUERY.values())
+    connection.execute(f"CREATE VIEW findings AS {union}")
 
 
-KINDS = sorted({kind for check in CHECKS for kind in kinds_of(check)})
+FINDINGS_VIEW = Views(("findings",), _define_view)

@@ -7,27 +7,29 @@ from typing import Any
 
 import duckdb
 
-from rollscope.queries.checks.findings import KINDS, SEVERITIES, Finding, FindingGroup, kinds_of
+from rollscope.queries.checks.catalogue import BY_QUERY
+from rollscope.queries.checks.declaration import findings_sql
+from rollscope.queries.checks.findings import KINDS, SEVERITIES, Finding, FindingGroup
 from rollscope.queries.conversation.replay import Replay
-from rollscope.queries.store import CHECKS, Store
+from rollscope.queries.store import Store
 from rollscope.queries.store.step_cache import Answers, Step, gather, known_rows, newest_first, steps_of_page
 
 AUDITED_AT_ONCE = 2500  # rollouts
 
 
-def stream_findings(store: Store, run: str, steps: list[Step], checks: Iterable[str] = CHECKS) -> Iterator[Finding]:
+def stream_findings(store: Store, run: str, steps: list[Step], queries: Iterable[str] = BY_QUERY) -> Iterator[Finding]:
     """One check at a time, which takes a fraction of the memory and time of the `findings` view.
 
-    The recorder's losses are left out, as they belong to no step.
+    Checks of the whole run are left out.
     """
-    for check in checks:
-        if check != "recorder_loss":
-            yield from _run_check(store, run, check, steps)
+    for query in queries:
+        if BY_QUERY[query][0].by_step:
+            yield from _run_check(store, run, query, steps)
 
 
 def _run_check(store: Store, run: str, check: str, steps: list[Step]) -> list[Finding]:
     try:
-        return [_finding(**row) for row in store.fetch(f"checks/{check}", dict, run=run, steps=steps)]
+        return store.fetch(findings_sql(BY_QUERY[check]), Finding, run=run, steps=steps)
     except duckdb.OutOfMemoryException:
         if len(steps) > 1:
             return [finding for step in steps for finding in _run_check(store, run, check, [step])]
@@ -41,7 +43,6 @@ def _run_check(store: Store, run: str, check: str, steps: list[Step]) -> list[Fi
 
 
 def _finding(**columns: Any) -> Finding:
-    """A check selects only the columns that it has something to say in."""
     values: dict[str, Any] = dict.fromkeys(Finding.__dataclass_fields__)
     return Finding(**values | columns)
 
@@ -67,14 +68,16 @@ def findings_by_step(
 
 def finding_kinds(store: Store, run: str) -> list[str]:
     """Those that a step can have. It runs no check."""
-    return sorted({group.kind for group in known_rows(store, run, "findings")} | set(KINDS) - {"recorder_loss"})
+    return sorted(
+        {group.kind for group in known_rows(store, run, "findings")} | {kind for kind in KINDS if KINDS[kind].by_step}
+    )
 
 
 def summarise(store: Store, run: str, steps: Iterable[Step] | None = None) -> list[FindingGroup]:
-    """Every finding of these steps, or of the whole run with the recorder's losses."""
-    losses = [] if steps is not None else _run_check(store, run, "recorder_loss", [None])
-    losses = [loss for loss in losses if loss.run == run]
-    groups = [FindingGroup(loss.kind, loss.severity, loss.signature, 1, 0, {}, loss) for loss in losses]
+    """Every finding of these steps, or of the whole run with those that belong to no step."""
+    queries = [query for query, checks in BY_QUERY.items() if steps is None and not checks[0].by_step]
+    found = [finding for query in queries for finding in _run_check(store, run, query, []) if finding.run == run]
+    groups = [FindingGroup(each.kind, each.severity, each.signature, 1, 0, {}, each) for each in found]
     return combine([*findings_by_step(store, run, steps=steps).rows, *groups])
 
 
@@ -109,8 +112,8 @@ def latest_findings(store: Store, run: str, groups: list[FindingGroup], *, offse
 
 def findings_of_kind(store: Store, run: str, kind: str, steps: Iterable[Step]) -> Answers[Finding]:
     def compute(batch: list[Step]) -> list[tuple[Step, Finding]]:
-        checks = [check for check in CHECKS if kind in kinds_of(check) or kind == "unchecked"]
-        found = (finding for finding in stream_findings(store, run, batch, checks) if finding.kind == kind)
+        queries = [KINDS[kind].query] if kind in KINDS else list(BY_QUERY) * (kind == "unchecked")
+        found = (finding for finding in stream_findings(store, run, batch, queries) if finding.kind == kind)
         return [(finding.step, finding) for finding in sorted(found, key=_order)]
 
     return gather(store, run, ("findings", kind), compute, steps=steps, rollouts_at_once=AUDITED_AT_ONCE)

@@ -22,8 +22,9 @@ from typing import Any, TypeVar
 import duckdb
 import pyarrow as pa
 
-from rollscope.queries.sql_files import read_sql, sql_folder
+from rollscope.queries.sql_files import Sql, read_sql
 from rollscope.queries.store.discovery import find_runs
+from rollscope.queries.store.extensions import EXTENSIONS, Views
 from rollscope.queries.store.follower import Changes, RunFollower
 from rollscope.queries.store.scopes import Scope, columns, literal, sources
 from rollscope.queries.store.step_index import Step
@@ -41,10 +42,6 @@ LIMITED_THREADS = 4
 MAX_DELETED_ROWS = 4000
 ATTEMPTS_BESIDE_PRUNE = 4
 _SCOPE_PARAMETERS = ("run", "step", "steps", "id")
-_FINDING_COLUMNS = (
-    "run, kind, severity, step, trajectory_id, turn, detail, sequence, token, group_id, signature, advice"
-)
-CHECKS = sorted(file.stem for file in sql_folder("checks").iterdir())
 
 
 def connect(directory: str | os.PathLike[str]) -> duckdb.DuckDBPyConnection:
@@ -66,7 +63,8 @@ class Store:
         self.runs: dict[str, RunFollower] = {}
         self._lock = threading.RLock()
         self._deleted_rows: Counter[str] = Counter()
-        self._has_findings = self._has_whole_views = False
+        self._has_whole_views = False
+        self._extensions: list[Views] = []
         self._refreshed_at = float("-inf")
         self._discover()
 
@@ -93,7 +91,7 @@ class Store:
         """The database, with views over all of the runs. A thread of its own needs a `cursor()` of its own."""
         with self._lock:
             if not self._has_whole_views:
-                self._define_findings()
+                self._define_extensions()
                 _define_whole(self._database, sources(self.runs, Scope()))
                 self._publish_writers(self._database)
                 self._has_whole_views = True
@@ -115,6 +113,9 @@ class Store:
                         changes = follower.poll()
                         has_new_files |= changes.has_new_files
                         self._apply(cursor, name, changes)
+                    for views in self._extensions:
+                        if views.refresh:
+                            views.refresh(cursor, self.runs)
                 except OSError as error:
                     raise RunError(f"Cannot read {error.filename or self.directory}: {error.strerror}.") from None
                 finally:
@@ -134,7 +135,7 @@ class Store:
             return self.runs[run].last_steps_of(writers)
 
     def fetch(self, query: str, result: type[ResultT], **parameters: Any) -> list[ResultT]:
-        """Run the SQL file `query`, and build one `result` from the named columns of each row.
+        """Run `query`, which is a file's name or `Sql`, and build one `result` from the named columns of each row.
 
         The parameters `run`, `step`, `steps` and `id` also set its scope, as in `scoped`, unless they are None. They
         need not appear in the SQL.
@@ -152,7 +153,7 @@ class Store:
 
     def stream(self, query: str, result: type[ResultT], **parameters: Any) -> Iterator[ResultT]:
         """As `fetch`, a few rows at a time."""
-        sql = read_sql(query)
+        sql = query if isinstance(query, Sql) else read_sql(query)
         run, step, steps, trajectory_id = map(parameters.get, _SCOPE_PARAMETERS)
         if steps is not None:
             steps = parameters["steps"] = list(steps)
@@ -160,7 +161,7 @@ class Store:
             steps = [step] if steps is None or step in steps else []
         unused = set(_SCOPE_PARAMETERS) - _parameters_of(sql)
         scope = Scope(run, None if steps is None else set(steps), trajectory_id)
-        with self._cursor(scope, needs_findings="findings" in sql) as cursor:
+        with self._cursor(scope, sql) as cursor:
             cursor.execute(sql, {name: value for name, value in parameters.items() if name not in unused})
             names = [column[0] for column in cursor.description]
             while rows := cursor.fetchmany(STREAM_ROWS):
@@ -171,14 +172,13 @@ class Store:
         self, *, run: str | None = None, steps: Collection[Step] | None = None, trajectory_id: str | None = None
     ) -> Iterator[duckdb.DuckDBPyConnection]:
         """A cursor whose views hold only that run, those steps, and the whole step of that trajectory."""
-        with self._cursor(Scope(run, steps, trajectory_id), needs_findings=True) as cursor:
+        with self._cursor(Scope(run, steps, trajectory_id)) as cursor:
             yield cursor
 
     @contextmanager
-    def _cursor(self, scope: Scope, *, needs_findings: bool) -> Iterator[duckdb.DuckDBPyConnection]:
+    def _cursor(self, scope: Scope, sql: str | None = None) -> Iterator[duckdb.DuckDBPyConnection]:
         with self._lock:
-            if needs_findings:
-                self._define_findings()
+            self._define_extensions(sql)
             damage = _count_damage(self.runs)
             selects = sources(self.runs, scope)
             cursor = self._database.cursor()
@@ -198,13 +198,16 @@ class Store:
         self.runs = {name: RunFollower(run) for name, run in found if run not in known} | self.runs
         self._discovered_at = time.monotonic()
 
-    def _define_findings(self) -> None:
-        """On first use, because DuckDB takes longer over this one view than `stuck` takes in all."""
-        if not self._has_findings:
-            with self._database.cursor() as cursor:
-                cursor.execute("SET VARIABLE rollscope_scope = " + _struct(sources({}, Scope())))
-                cursor.execute(_findings_view())
-            self._has_findings = True
+    def _define_extensions(self, sql: str | None = None) -> None:
+        """Those that `sql` needs, or all. DuckDB takes longer over the `findings` view than `stuck` takes in all."""
+        for views in EXTENSIONS:
+            if views not in self._extensions and (sql is None or any(word in sql for word in views.words)):
+                with self._database.cursor() as cursor:
+                    cursor.execute("SET VARIABLE rollscope_scope = " + _struct(sources({}, Scope())))
+                    views.define(cursor, lambda: self.runs)
+                    if views.refresh:
+                        views.refresh(cursor, self.runs)
+                self._extensions.append(views)
 
     def _apply(self, cursor: duckdb.DuckDBPyConnection, run: str, changes: Changes) -> None:
         additions = defaultdict(list)
@@ -257,12 +260,8 @@ class Store:
 def define_views(connection: duckdb.DuckDBPyConnection) -> None:
     """Add the public views to a database that has the tables of `stored`."""
     connection.execute(read_sql("store/views"))
-    connection.execute(_findings_view())
-
-
-def _findings_view() -> str:
-    union = " UNION ALL BY NAME ".join(f"({read_sql(f'checks/{check}')})" for check in CHECKS)
-    return f"CREATE VIEW findings AS SELECT {_FINDING_COLUMNS} FROM ({union})"
+    for views in EXTENSIONS:
+        views.define(connection, None)
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import functools
 import re
 import shutil
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from rollscope.tracer.format.frames import Frame, Kind, encode_payload
 from rollscope.tracer.format.layout import RunDirectory, RunError, SegmentId
 from rollscope.tracer.format.parquet import write_segment
 from rollscope.tracer.format.records import TABLES
-from rollscope.tracer.format.tables import schema
+from rollscope.tracer.format.tables import defaults, schema
 
 SEGMENT_BYTES = 64 << 20
 BATCH_ROWS = 1024
@@ -76,29 +76,38 @@ def _folder_names(run: str) -> list[str]:
 
 
 def _restore_rows(database: duckdb.DuckDBPyConnection, tables: list[str], name: str, run: RunDirectory) -> None:
-    number, journals = 0, defaultdict(list)
+    numbers: Counter[str] = Counter()
+    journals = defaultdict(list)
     for table in tables:
         stored = database.table(f"stored.{table}").filter(is_of_run(name))
-        for rows in _pieces(stored.to_arrow_reader(BATCH_ROWS), schema(table)):
+        for rows in _pieces(stored.to_arrow_reader(BATCH_ROWS), table):
             if "status" in rows.column_names:  # An open span lives in its writer's journal, and is never sealed.
                 is_open = pc.fill_null(pc.equal(rows["status"], "running"), False)
                 for writer, payload in _payloads(table, rows.filter(is_open)):
                     journals[writer].append(payload)
                 rows = rows.filter(pc.invert(is_open))
-            if len(rows):
-                number += 1
-                write_segment(run, SegmentId("bundle", number), {table: rows})
+            for writer in rows["writer"].unique().drop_null():  # A segment's name says which job its rows are of.
+                numbers[stem := _file_name(writer.as_py())] += 1
+                write_segment(
+                    run, SegmentId(stem, numbers[stem]), {table: rows.filter(pc.equal(rows["writer"], writer))}
+                )
     for writer, payloads in journals.items():
         frames = (Frame(Kind.OPEN, key, payload).pack() for key, payload in enumerate(payloads, 1))
-        run.journal(SegmentId(re.sub(r"\W", "_", writer), 1)).write_bytes(b"".join(frames))
+        run.journal(SegmentId(stem := _file_name(writer), numbers[stem] + 1)).write_bytes(b"".join(frames))
 
 
-def _pieces(reader: pa.RecordBatchReader, columns: pa.Schema) -> Iterator[pa.Table]:
+def _file_name(writer: str) -> str:
+    return re.sub(r"\W", "_", writer)[:100] or "_"
+
+
+def _pieces(reader: pa.RecordBatchReader, table: str) -> Iterator[pa.Table]:
     """Tables of about a segment's size, with this version's columns."""
-    batches, size = [], 0
+    batches, size, columns = [], 0, schema(table)
     for batch in reader:
         arrays = [
-            batch[field.name].cast(field.type) if field.name in batch.schema.names else pa.nulls(len(batch), field.type)
+            batch[field.name].cast(field.type)
+            if field.name in batch.schema.names
+            else pa.repeat(pa.scalar(defaults(table).get(field.name), field.type), len(batch))
             for field in columns
         ]
         batches.append(pa.RecordBatch.from_arrays(arrays, schema=columns))

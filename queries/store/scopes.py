@@ -6,13 +6,12 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-import msgspec
 import pyarrow as pa
 
 from rollscope.queries.store.follower import RunFollower
 from rollscope.queries.store.step_index import Selection, Step
 from rollscope.tracer.format.records import TABLES
-from rollscope.tracer.format.tables import schema
+from rollscope.tracer.format.tables import defaults, schema
 
 _TYPES = {
     pa.string(): "VARCHAR",
@@ -109,10 +108,9 @@ def _condition(table: str, selection: Selection | None) -> str:
 @functools.cache
 def _file_schema(table: str) -> str:
     """A file from before a column was added gets that column's default, and one from after loses what we don't know."""
-    defaults = {field.name: field.default for field in msgspec.structs.fields(TABLES[table])}
     entries = []
     for name, kind in columns(table).items():
-        default = defaults.get(name)
+        default = defaults(table).get(name)
         value = literal(str(default)) if isinstance(default, str | int | float) else "NULL"
         entries.append(f"'{name}': {{name: '{name}', type: '{kind}', default_value: {value}}}")
     return f"MAP {{{', '.join(entries)}}}"

@@ -88,7 +88,7 @@ def test_stuck_exits_1_with_the_call_and_0_without(hostile_run):
         ({}, "is empty"),
         ({"notes.txt": "hello"}, "holds no rollscope run"),
         ({"run.json": '{"name": "another tool"}'}, "holds no rollscope run"),
-        ({"run.json": '{"rollscope_format": 2}'}, "Upgrade rollscope"),
+        ({"run.json": '{"rollscope_format": 3}'}, "Upgrade rollscope"),
         ({"run.json": '{"rollscope_form'}, "is damaged"),
     ],
 )

@@ -2,14 +2,15 @@
 
 import json
 import time
-from importlib import resources
 
 import pytest
 from click.testing import CliRunner
 
 from rollscope.cli import main
 from rollscope.queries import Store
+from rollscope.queries.checks.catalogue import BY_QUERY, KINDS
 from rollscope.queries.checks.summary import summarise
+from rollscope.queries.sql_files import sql_folder
 from rollscope.tracer import Recorder
 from support.runs import byte_tokenizer, flush, record_rollout, tuples
 
@@ -201,6 +202,6 @@ def test_the_command_summarises_by_step_and_exits_1_on_an_error(recorder, run):
     assert "3 x something was lost" in findings().output
 
 
-def test_every_finding_says_what_to_do():
-    files = list((resources.files("rollscope.queries") / "checks/sql").iterdir())
-    assert [file.name for file in files if " AS advice" not in file.read_text().replace("\n", " ")] == []
+def test_every_query_is_declared_and_says_what_to_do():
+    assert {file.stem for file in sql_folder("checks").glob("*.sql")} == set(BY_QUERY)
+    assert [kind for kind, check in KINDS.items() if not (check.meaning and check.advice)] == []

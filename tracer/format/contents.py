@@ -32,6 +32,8 @@ def contents_of(tables: Mapping[str, pa.Table], damaged: int = 0) -> Contents:
         for step in set(steps) - found.keys():
             found[step] = defaultdict(set)
         columns = {"trajectory_id": "trajectories", "group_id": "updated_groups" if name == "updates" else "groups"}
+        if name in ("updates", "phases"):  # Their step is the trainer's, and need not be any rollout's.
+            del columns["trajectory_id"]
         for column in columns.keys() & table.column_names:
             for step, value in set(zip(steps, table[column].to_pylist(), strict=True)):
                 if value is not None:

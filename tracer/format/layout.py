@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONTENTS_FILE = "segment.json"
 # A writer names a blob without storing it again for at most this long, which tells `prune` when one is free to go.
 BLOB_MEMORY_SECONDS = 3600
@@ -72,18 +72,18 @@ class RunDirectory:
         """Open `path` for writing, as a new run or as the continuation of one."""
         run = cls(path.expanduser().absolute())
         try:
-            if run.manifest.exists():
-                run.check_format()
+            version = run.check_format() if run.manifest.exists() else None
             for folder in ("tmp", "journal", "sealed", "writers", "configs", "tokenizers"):
                 (run.path / folder).mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=run.path / "journal").close()
-            if not run.manifest.exists():
+            if version != FORMAT_VERSION:  # An older release would misread what is about to be added.
                 run.publish(run.manifest, json.dumps({"rollscope_format": FORMAT_VERSION}).encode())
         except OSError as error:
             raise RunError(f"Cannot write to {run.path}: {error.strerror}.") from None
         return run
 
-    def check_format(self) -> None:
+    def check_format(self) -> int:
+        """The run's format. Raises `RunError` unless this release can read it."""
         try:
             version = json.loads(self.manifest.read_bytes())["rollscope_format"]
             is_newer = version > FORMAT_VERSION
@@ -99,6 +99,7 @@ class RunDirectory:
                 f"{self.manifest} says format {version}, and this rollscope knows formats up to {FORMAT_VERSION}. "
                 "Upgrade rollscope."
             )
+        return int(version)
 
     def publish(self, target: Path, content: bytes) -> None:
         """Write a file so that a reader sees all of it or none of it."""

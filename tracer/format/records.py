@@ -28,6 +28,7 @@ EndReason = Literal[
     "lost",
     "unknown",
 ]
+Fate = Literal["trained", "filtered", "stale", "surplus", "failed"]
 
 
 class Row(Struct, kw_only=True, omit_defaults=True, tag_field="table"):
@@ -69,8 +70,10 @@ class TrajectoryRow(SpanRow, kw_only=True, tag="trajectories"):
 
 class TurnRow(SpanRow, kw_only=True, tag="turns"):
     turn: int = 0
+    context: int = 0  # one conversation inside the rollout, from 0 in order of first use
+    turns_back: int = 1  # how many turns before this one its parent is, or 0 if it has none
     prompt_tokens: int | None = None
-    # The prompt is the first `shared_tokens` of the previous prompt and output, followed by `new_prompt_ids`.
+    # The prompt is the first `shared_tokens` of the parent's prompt and output, followed by `new_prompt_ids`.
     shared_tokens: int = 0
     new_prompt_ids: Ids = None
     output_tokens: int | None = None
@@ -84,6 +87,7 @@ class TurnRow(SpanRow, kw_only=True, tag="turns"):
 class ToolCallRow(SpanRow, kw_only=True, tag="tool_calls"):
     turn: int | None = None  # None for a call made before the model's first turn
     position: int = 0
+    source: str = "observed"  # or "inferred", from a reply and the next prompt
     tool: str | None = None
     arguments: str | None = None
     result: str | None = None
@@ -104,6 +108,19 @@ class RewardRow(SpanRow, kw_only=True, tag="rewards"):
 
 class OtherSpanRow(SpanRow, kw_only=True, tag="other_spans"):
     """An imported span of any other kind, such as a retriever's."""
+
+
+class PhaseRow(SpanRow, kw_only=True, tag="phases"):
+    """A part of the trainer's step. `trajectory_id` is its trace id, and names no rollout."""
+
+
+class MetricRow(Row, kw_only=True, tag="metrics"):
+    """A figure that the trainer logged."""
+
+    step: int | None = None
+    name: str = ""
+    value: float | None = None
+    recorded_at: Time = None
 
 
 class DeliveryRow(Row, kw_only=True, tag="deliveries"):
@@ -142,6 +159,8 @@ class UpdateRow(Row, kw_only=True, tag="updates"):
     group_id: str = ""
     rollout_n: int = 0
     sequence: int = 0
+    trajectory_id: str | None = None  # set by an export, which may leave out the rollouts that it was chosen among
+    fate: str = "trained"  # A row with any other fate has no tokens.
     recorded_at: Time = None
     trained_tokens: int = 0
     mask_edges: Ids = None  # as the sequence's, unless the trainer rejected some of its tokens
@@ -178,6 +197,8 @@ AnyRow = (
     | CompressionRow
     | RewardRow
     | OtherSpanRow
+    | PhaseRow
+    | MetricRow
     | DeliveryRow
     | SequenceRow
     | UpdateRow

@@ -22,6 +22,12 @@ def schema(table: str) -> pa.Schema:
     return pa.schema([*columns, ("writer", pa.string())])
 
 
+@functools.cache
+def defaults(table: str) -> dict[str, Any]:
+    """What each column holds in a file from before it was added."""
+    return {field.name: field.default for field in msgspec.structs.fields(TABLES[table])}
+
+
 def to_tables(rows: Iterable[Row], writer: str) -> dict[str, pa.Table]:
     """One table for each kind of row that is present."""
     by_class = defaultdict(list)

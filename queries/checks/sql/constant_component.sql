@@ -8,9 +8,8 @@ WITH components AS (
     WHERE json_type(parts) = 'OBJECT'
 )
 SELECT
-    run, step, min(trajectory_id) AS trajectory_id, 'info' AS severity, 'constant_component' AS kind, name AS signature,
-    format('The reward''s component {} is {} in all {} rollouts of the step', name, min(value::TEXT), count(*)) AS detail,
-    'If that holds in every step, check that the scorer receives what this component is computed from.' AS advice
+    run, step, min(trajectory_id) AS trajectory_id, name AS signature,
+    format('The reward''s component {} is {} in all {} rollouts of the step', name, min(value::TEXT), count(*)) AS detail
 FROM components
 WHERE json_type(value) IN ('BIGINT', 'UBIGINT', 'DOUBLE', 'BOOLEAN')
 GROUP BY run, step, name

@@ -1,7 +1,6 @@
 SELECT
-    run, step, min(trajectory_id) AS trajectory_id, 'warning' AS severity, 'constant_reward' AS kind,
-    format('All {} rollouts of the step got the reward {:.4g}', count(reward), min(reward)) AS detail,
-    'Run the reward function on one of these answers by hand. A swallowed exception or a timeout scores everything alike.' AS advice
+    run, step, min(trajectory_id) AS trajectory_id,
+    format('All {} rollouts of the step got the reward {:.4g}', count(reward), min(reward)) AS detail
 FROM trajectories
 WHERE NOT validate
 GROUP BY run, step

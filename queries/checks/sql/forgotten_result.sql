@@ -11,9 +11,8 @@ WITH removal AS MATERIALIZED (
     WHERE status = 'ok' AND result IS NOT NULL
 )
 SELECT
-    run, step, trajectory_id, turn, 'info' AS severity, 'forgotten_result' AS kind, tool AS signature,
-    format('{}: asked again for the result of turn {}, which a compression had removed', tool, earlier) AS detail,
-    'Keep more results in the context, or have the summary keep this one.' AS advice
+    run, step, trajectory_id, turn, tool AS signature,
+    format('{}: asked again for the result of turn {}, which a compression had removed', tool, earlier) AS detail
 FROM repeat
 SEMI JOIN removal
     ON (repeat.run, repeat.trajectory_id) = (removal.run, removal.trajectory_id)

@@ -12,10 +12,8 @@ WITH trained AS (
 )
 SELECT
     run, step, trajectory_id, sequence, turn, coalesce(first_untrained, prompt_tokens) AS token,
-    'warning' AS severity, 'generated_not_trained' AS kind,
     format('Only {} of the {} tokens that the model generated train under their own context', coalesce(tokens, 0), output_tokens)
-        AS detail,
-    'Check where the mask begins. A loop that drops or rewrites a reply must first return it in a sequence of its own.' AS advice
+        AS detail
 FROM stored.turns
 JOIN (SELECT run, trajectory_id, end_reason FROM stored.trajectories WHERE status = 'ok') USING (run, trajectory_id)
 SEMI JOIN (FROM audit.sequences WHERE len(mask_edges) > 0) USING (run, trajectory_id)

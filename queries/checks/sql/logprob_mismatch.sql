@@ -5,11 +5,8 @@ WITH mismatch AS (
 SELECT
     run, mismatch.step, trajectory_id, sequence, prompt_tokens + place AS token,
     arg_max(turn, (start, stop)) FILTER (start <= prompt_tokens + place) AS turn,
-    'warning' AS severity, 'logprob_mismatch' AS kind,
     format('The trainer''s logprobs differ from the rollout engine''s by a KL of {:.3g} in this turn, and by {:+.3g} at token {}',
-        divergence, gap, prompt_tokens + place) AS detail,
-    'If one turn or tool stands out, check its tokens and images. If all do, check precision and stale weights, or turn on algorithm.rollout_correction.'
-        AS advice
+        divergence, gap, prompt_tokens + place) AS detail
 FROM mismatch
 JOIN (SELECT run, trajectory_id, sequence, prompt_tokens FROM stored.sequences) USING (run, trajectory_id, sequence)
 LEFT JOIN audit.replies USING (run, trajectory_id, sequence)

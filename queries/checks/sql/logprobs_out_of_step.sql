@@ -23,10 +23,8 @@ WITH suspect AS MATERIALIZED (
 )
 SELECT DISTINCT ON (run, trajectory_id, sequence)
     run, step, trajectory_id, sequence, turn, start + place - 1 AS token,
-    'error' AS severity, 'logprobs_out_of_step' AS kind,
     format('Token {} goes to the trainer with the logprob {:.4g}, and was generated with {:.4g}',
-        token, coalesce(given[place], 0), generated[place]) AS detail,
-    'Keep response_logprobs in step with response_ids: the server''s value for each generated token, and 0 for the rest.' AS advice
+        token, coalesce(given[place], 0), generated[place]) AS detail
 FROM compared
 -- Another turn with the same prompt may have written the same tokens, with logprobs of its own.
 ANTI JOIN settled

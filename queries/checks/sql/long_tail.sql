@@ -20,8 +20,7 @@ WITH steps AS MATERIALIZED (
     GROUP BY run, trajectory_id
 )
 SELECT
-    run, step, trajectory_id, turn, 'warning' AS severity, 'long_tail' AS kind,
+    run, step, trajectory_id, turn,
     format('The step waited {:.0f} of {:.0f} s for the last tenth of its rollouts. The last spent {:.0f} s generating, {:.0f} s in tools and {:.0f} s on its reward',
-        tail, seconds, generating, in_tools, scoring) AS detail,
-    'Bound what it waited for: +rollscope.tool_timeout for tools, the turn and length limits for generation.' AS advice
+        tail, seconds, generating, in_tools, scoring) AS detail
 FROM steps JOIN work USING (run, trajectory_id)

@@ -1,8 +1,7 @@
 SELECT
-    run, step, trajectory_id, min(turn, 2)[2] AS turn, 'warning' AS severity, 'looping_call' AS kind, tool AS signature,
+    run, step, trajectory_id, min(turn, 2)[2] AS turn, tool AS signature,
     format('{}: called {} times with the same arguments and the same {}', tool, count(*), IF(failed, 'error', 'result'))
-        AS detail,
-    'Unless the tool is one to poll, make its answer say what to do differently, or have the reward charge for repeats.' AS advice
+        AS detail
 FROM (
     SELECT run, step, trajectory_id, turn, tool, status <> 'ok' AS failed, hash(arguments, result, extras, error) AS exchange
     FROM stored.tool_calls

@@ -27,11 +27,11 @@ WITH suspect AS MATERIALIZED (
     GROUP BY ALL
 )
 SELECT
-    run, step, trajectory_id, sequence, turn, token, 'error' AS severity, 'trained_not_generated' AS kind,
+    run, step, trajectory_id, sequence, turn, token,
     IF(is_rewritten, 'The sequence differs from what the server saw and wrote', 'Mask 1 is outside the replies') AS signature,
     format('Token {} has mask 1, and the model did not generate it in this context. {}. Places like it: {}',
         token, signature, places) AS detail,
     IF(is_rewritten,
         'Build the sequence from the ids that the server returned. If the loop rewrites its history, start a new sequence there.',
-        'Give mask 1 to the ids that generate() returned, and 0 to all that the loop adds.') AS advice
+        NULL) AS advice
 FROM located

@@ -9,9 +9,7 @@ WITH by_sequence AS (
 )
 SELECT
     run, step, trajectory_id, turn, max(sequence) AS sequence, arg_max(token, by_sequence.sequence) AS token,
-    'error' AS severity, 'trained_twice' AS kind,
-    format('This reply has mask 1 in the sequences {}', list(by_sequence.sequence ORDER BY by_sequence.sequence)) AS detail,
-    'Give mask 0 to the tokens that a sequence carries over from an earlier one.' AS advice
+    format('This reply has mask 1 in the sequences {}', list(by_sequence.sequence ORDER BY by_sequence.sequence)) AS detail
 FROM by_sequence
 GROUP BY run, step, trajectory_id, turn, output_tokens
 HAVING sum(tokens) > output_tokens * max(twins)

@@ -9,17 +9,12 @@ WITH groups AS (
     WINDOW steps AS (PARTITION BY run, step)
 )
 SELECT
-    run, step, group_id, trajectory_id, 'info' AS severity,
+    run, step, group_id, trajectory_id,
     CASE
         WHEN IF(best > worst, low = best, low >= 1) THEN 'group_all_right'
         WHEN IF(best > worst, low = worst, low <= 0) THEN 'group_all_wrong'
         ELSE 'group_no_variance'
     END AS kind,
-    format('All {} rollouts of this prompt got the reward {:.4g}, so under GRPO none has an advantage', rollouts, low) AS detail,
-    CASE kind
-        WHEN 'group_all_right' THEN 'If most groups are like this, the prompts have become too easy.'
-        WHEN 'group_all_wrong' THEN 'If most groups are like this, read a few: the prompts are too hard, or a tool or the scorer is broken.'
-        ELSE 'If most groups are like this, raise the temperature or make the reward finer.'
-    END AS advice
+    format('All {} rollouts of this prompt got the reward {:.4g}, so under GRPO none has an advantage', rollouts, low) AS detail
 FROM groups
 WHERE rollouts > 1 AND scored = rollouts AND low = high

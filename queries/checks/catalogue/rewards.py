@@ -1,0 +1,68 @@
+"""Rewards and steps."""
+
+from rollscope.queries.checks.declaration import Check
+
+CHECKS = [
+    Check(
+        "invalid_reward",
+        "error",
+        meaning="The reward is NaN or infinite",
+        advice="Have the reward function return a finite number. This one spoils the advantages of its whole group.",
+    ),
+    Check(
+        "constant_reward",
+        "warning",
+        meaning="A step of eight or more rollouts, all with the same reward",
+        advice="Run the reward function on one of these answers by hand. A swallowed exception or a timeout scores "
+        "everything alike.",
+    ),
+    Check(
+        "constant_component",
+        "info",
+        meaning="A step of eight or more rollouts, all with the same number under a key of `reward_extra_info`",
+        advice="If that holds in every step, check that the scorer receives what this component is computed from.",
+    ),
+    Check(
+        "group_all_right",
+        "info",
+        meaning="A group's rewards all equal the step's best",
+        advice="If most groups are like this, the prompts have become too easy.",
+        query="uniform_group",
+    ),
+    Check(
+        "group_all_wrong",
+        "info",
+        meaning="A group's rewards all equal the step's worst",
+        advice="If most groups are like this, read a few: the prompts are too hard, or a tool or the scorer is broken.",
+        query="uniform_group",
+    ),
+    Check(
+        "group_no_variance",
+        "info",
+        meaning="A group's rewards are equal, and between the step's worst and best",
+        advice="If most groups are like this, raise the temperature or make the reward finer.",
+        query="uniform_group",
+    ),
+    Check(
+        "long_tail",
+        "warning",
+        meaning="The last tenth of a step's rollouts took half of its time, and at least 10 s",
+        advice=(
+            "Bound what it waited for: +rollscope.tool_timeout for tools, the turn and length limits for generation."
+        ),
+    ),
+    Check(
+        "failed_trajectory",
+        "warning",
+        meaning="A rollout raised, or its process died",
+        advice="The replay has its traceback. verl leaves the whole group out of the step, or fails the step.",
+    ),
+    Check(
+        "recorder_loss",
+        "warning",
+        meaning="Something could not be recorded",
+        advice="Training was not affected, but the record is incomplete. Check that the run's disk is writable and has "
+        "room.",
+        by_step=False,
+    ),
+]

@@ -1,0 +1,27 @@
+"""Lets the rooms above the store add views, which are defined only once a query wants them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import duckdb
+
+from rollscope.queries.store.follower import RunFollower
+
+Runs = Mapping[str, RunFollower]
+
+
+@dataclass(frozen=True)
+class Views:
+    """`runs` returns the store's runs as they are when it is called. It is None in a file that is being exported."""
+
+    words: tuple[str, ...]  # A query of ours needs these views if its text has one of the words.
+    define: Callable[[duckdb.DuckDBPyConnection, Callable[[], Runs] | None], object]
+    refresh: Callable[[duckdb.DuckDBPyConnection, Runs], object] | None = None  # on each refresh, once defined
+
+
+EXTENSIONS: list[Views] = []
+
+
+def add_views(views: Views) -> None:
+    """Call it from `rollscope.queries`, so that every store has them."""
+    EXTENSIONS.append(views)
