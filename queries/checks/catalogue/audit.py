@@ -6,7 +6,8 @@ CHECKS = [
     Check(
         "trained_not_generated",
         "error",
-        meaning=("Mask 1 on a token that the model did not generate in that " "context: a wrong mask, or a rewritten history"),
+        meaning="Mask 1 on a token that the model did not generate in that context: a wrong mask, or a rewritten "
+        "history",
         advice="Give mask 1 to the ids that generate() returned, and 0 to all that the loop adds.",
     ),
     Check(
@@ -19,23 +20,23 @@ CHECKS = [
         "misaligned_sequence",
         "error",
         meaning="Ids, mask and logprobs differ in length",
-        advice=("Extend and cut response_ids, response_mask and response_logprobs " "together. Tool tokens need a logprob of ")
-        "0.",
+        advice="Extend and cut response_ids, response_mask and response_logprobs together. Tool tokens need a "
+        "logprob of 0.",
     ),
     Check(
         "logprobs_out_of_step",
         "error",
         meaning="A trained token has another logprob than the server gave it",
-        advice=("Keep response_logprobs in step with response_ids: the server's " "value for each generated token, and 0 for ")
-        "the rest.",
+        advice="Keep response_logprobs in step with response_ids: the server's value for each generated token, and 0"
+        " for the rest.",
     ),
     Check(
         "generated_not_trained",
         "warning",
-        meaning="A reply does not train whole. A cut at the length limit is exempt, as are its last two tokens if more "
-        "follows, since some token builders replace them.",
-        advice=("Check where the mask begins. A loop that drops or rewrites a " "reply must first return it in a sequence of ")
-        "its own.",
+        meaning="A reply does not train whole. A cut at the length limit is exempt, as are its last two tokens if "
+        "more follows, since some token builders replace them.",
+        advice="Check where the mask begins. A loop that drops or rewrites a reply must first return it in a "
+        "sequence of its own.",
     ),
     Check(
         "nothing_trained",
@@ -46,8 +47,8 @@ CHECKS = [
     Check(
         "logprob_mismatch",
         "warning",
-        meaning=("The trainer's logprobs differ from the engine's: by a KL (k3) " "above 0.1 over a turn, or by more than 5 at")
-        " one token",
+        meaning="The trainer's logprobs differ from the engine's: by a KL (k3) above 0.1 over a turn, or by more than"
+        " 5 at one token",
         advice="If one turn or tool stands out, check its tokens and images. If all do, check precision and stale "
         "weights, or turn on algorithm.rollout_correction.",
     ),

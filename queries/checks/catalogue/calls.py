@@ -7,15 +7,15 @@ CHECKS = [
         "failed_call",
         "warning",
         meaning="A tool raised or timed out. The signature is its error without numbers and ids.",
-        advice=("The model trains on this error as the tool's answer. Unless its " "own arguments caused it, fix the tool or ")
-        "its server.",
+        advice="The model trains on this error as the tool's answer. Unless its own arguments caused it, fix the "
+        "tool or its server.",
     ),
     Check(
         "malformed_call",
         "warning",
         meaning="The model wrote a call that cannot be read",
-        advice="Check that multi_turn.format matches the chat template. verl ends a rollout whose only call it cannot "
-        "read.",
+        advice="Check that multi_turn.format matches the chat template. verl ends a rollout whose only call it "
+        "cannot read.",
         query="failed_call",
     ),
     Check(
@@ -36,8 +36,8 @@ CHECKS = [
         "cut_result",
         "warning",
         meaning="The model was not shown the whole result",
-        advice="Raise multi_turn.max_tool_response_length, which is 256 characters by default, or have the tool return "
-        "less.",
+        advice="Raise multi_turn.max_tool_response_length, which is 256 characters by default, or have the tool "
+        "return less.",
     ),
     Check(
         "repeated_result",
@@ -49,8 +49,8 @@ CHECKS = [
         "looping_call",
         "warning",
         meaning="The same call got the same result four times in a rollout, or the same error three times",
-        advice=("Unless the tool is one to poll, make its answer say what to do " "differently, or have the reward charge for")
-        " repeats.",
+        advice="Unless the tool is one to poll, make its answer say what to do differently, or have the reward "
+        "charge for repeats.",
     ),
     Check(
         "undelivered_result",

@@ -47,9 +47,8 @@ CHECKS = [
         "long_tail",
         "warning",
         meaning="The last tenth of a step's rollouts took half of its time, and at least 10 s",
-        advice=(
-            "Bound what it waited for: +rollscope.tool_timeout for tools, the turn and length limits for generation."
-        ),
+        advice="Bound what it waited for: +rollscope.tool_timeout for tools, the turn and length limits for "
+        "generation.",
     ),
     Check(
         "failed_trajectory",
@@ -61,8 +60,8 @@ CHECKS = [
         "recorder_loss",
         "warning",
         meaning="Something could not be recorded",
-        advice="Training was not affected, but the record is incomplete. Check that the run's disk is writable and has "
-        "room.",
+        advice="Training was not affected, but the record is incomplete. Check that the run's disk is writable and "
+        "has room.",
         by_step=False,
     ),
 ]
