@@ -2,13 +2,20 @@
 
 import importlib
 import pkgutil
+from typing import Any
 
 import click
 
 from rollscope.cli import commands
+from rollscope.cli.common import BadInput
+from rollscope.integrations.errors import ConfigError
+from rollscope.integrations.version import VERSION
+from rollscope.queries import QueryError, RunError
 
 # A trailing underscore lets a module be named after a keyword.
 _MODULES = {module.name.removesuffix("_"): module.name for module in pkgutil.iter_modules(commands.__path__)}
+# What `rollscope` brings and `rollscope-tracing` does not.
+_ONLY_IN_FULL_INSTALL = ("rollscope.dashboard", "rollscope.demo", "scipy")
 
 
 class _LazyGroup(click.Group):
@@ -23,8 +30,26 @@ class _LazyGroup(click.Group):
         command: click.Command = getattr(importlib.import_module(f"{commands.__name__}.{name}"), name)
         return command
 
+    def invoke(self, ctx: click.Context) -> Any:
+        """Turns every command's errors about its input into a message and exit status 2."""
+        try:
+            return super().invoke(ctx)
+        except (ConfigError, QueryError, RunError) as error:
+            raise BadInput(error) from None
+        except OSError as error:
+            if error.filename is None:  # Such as a closed pipe, which click handles.
+                raise
+            raise BadInput(f"Cannot use {error.filename}: {error.strerror}.") from None
+        except ModuleNotFoundError as error:
+            if not str(error.name).startswith(_ONLY_IN_FULL_INSTALL):
+                raise
+            raise BadInput(
+                f"`rollscope {ctx.invoked_subcommand}` is not part of rollscope-tracing. In a clone of rollscope, run "
+                "`pip install .` in another environment than the job's, and use the command from there."
+            ) from None
+
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="rollscope")
+@click.version_option(VERSION)
 def main() -> None:
     """A flight recorder for verl agent rollouts. DIR is one run, or a folder of runs."""

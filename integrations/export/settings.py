@@ -43,7 +43,8 @@ def require_extra(extra: str) -> None:
     except ImportError:
         is_installed = False
     if not is_installed:
-        raise ConfigError(f"This export needs the {extra} extra. Run: pip install 'rollscope[{extra}]'")
+        distribution = "rollscope" if importlib.util.find_spec("rollscope.dashboard") else "rollscope-tracing"
+        raise ConfigError(f"This export needs the {extra} extra. Run: pip install '{distribution}[{extra}]'")
 
 
 def parse_steps(text: str) -> tuple[int, int]:

@@ -36,4 +36,8 @@ __all__ = list(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _MODULES[name].startswith("tools.mcp"):
+        from rollscope.integrations.mcp.sdk import require_sdk
+
+        require_sdk()
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

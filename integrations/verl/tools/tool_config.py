@@ -12,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rollscope.integrations.errors import ConfigError, suggest
 from rollscope.integrations.files import read_config_text
+from rollscope.integrations.mcp.sdk import require_sdk
 from rollscope.integrations.verl import versions
 
 _OURS = "rollscope.integrations.verl"
@@ -90,6 +91,7 @@ def is_mcp(entry: dict[str, Any]) -> bool:
 
 def mcp_tool_configs(entry: dict[str, Any], where: str) -> tuple[type, list[dict[str, Any]]]:
     """The entry's class, and a config for each of its tools. This reaches the servers."""
+    require_sdk()
     from rollscope.integrations.verl.tools.mcp_catalogue import find_tools
 
     mcp = entry.get("mcp")
