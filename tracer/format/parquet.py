@@ -27,7 +27,6 @@ def write_segment(run: RunDirectory, segment: SegmentId, tables: Mapping[str, pa
 
 
 def write_parquet(table: pa.Table, path: Path) -> None:
-    lists = [f"{field.name}.list.element" for field in table.schema if pa.types.is_list(field.type)]
     with pa.OSFile(os.fspath(path), "wb") as file:
         pq.write_table(
             table,
@@ -35,8 +34,7 @@ def write_parquet(table: pa.Table, path: Path) -> None:
             compression="zstd",
             compression_level=3,
             use_dictionary=False,  # It makes token ids and logprobs larger.
-            use_byte_stream_split=lists,
-            write_statistics=["step", "status", "trajectory_id", "started_at"],
+            write_statistics=["step", "status", "trajectory_id", "started_at", "digest"],
             store_schema=False,
         )
     _sync(path)
