@@ -15,8 +15,10 @@ from typing import Any
 
 import msgspec
 
+from rollscope.tracer import secrets
 from rollscope.tracer.losses import Losses
-from rollscope.tracer.secrets import is_in_json, mask, mask_bytes
+from rollscope.tracer.secret_patterns import is_secret_field, may_name_secret
+from rollscope.tracer.secrets import MASK, is_in_json, mask_bytes, mask_known
 from rollscope.tracer.text import describe_error, format_traceback, is_unicode, storable
 
 TAGS = frozenset(
@@ -55,8 +57,10 @@ def encode(value: object, losses: Losses | None = None, store_blob: StoreBlob | 
 
 def snapshot(value: object, losses: Losses | None = None, store_blob: StoreBlob | None = None) -> Any:
     """A copy of `value` that JSON can hold."""
-    walk = _Walk(store_blob)
+    walk, known = _Walk(store_blob), secrets.known()
     copy = walk.visit(value)
+    if secrets.known() is not known:  # A credential that it came upon may also be in a part that it had passed.
+        copy = _masked_again(copy)
     if walk.omitted and losses is not None:
         losses.add(f"metadata beyond {MAX_DEPTH} levels or {MAX_VALUES:,} values was left out")
     return copy
@@ -90,7 +94,7 @@ def _is_small_and_plain(value: object) -> bool:
             return False
         elif kind is list:
             pending += item
-        elif _ONLY_TEXT.issuperset(map(type, item)):
+        elif _ONLY_TEXT.issuperset(map(type, item)) and not any(map(may_name_secret, item)):
             pending += item.values()
         else:
             return False
@@ -162,7 +166,7 @@ class _Walk:
         return {"$omitted": _class_name(value)}
 
     def _text(self, text: str) -> Any:
-        text = mask(text)
+        text = mask_known(text)
         if is_unicode(text):
             return text
         return {"$str": storable(text), "utf8": _base64(text.encode(errors="surrogatepass"))}
@@ -174,7 +178,8 @@ class _Walk:
 
     def _mapping(self, mapping: Mapping[Any, Any]) -> dict[str, Any]:
         self._budget -= len(mapping)
-        pairs, visit = list(mapping.items()), self.visit
+        pairs = [(key, _hidden(key, item) if _may_hold_secret(key) else item) for key, item in list(mapping.items())]
+        visit = self.visit
         keys = [key for key, _ in pairs]
         values = [
             item if item is None or (type(item) is int and 0 <= item < 2**63) else visit(item) for _, item in pairs
@@ -246,13 +251,38 @@ class _Walk:
         return {**tag, "fields": self._mapping(fields)} if fields else {**tag, "repr": _repr(value)}
 
 
+def _may_hold_secret(key: object) -> bool:
+    return isinstance(key, str) and may_name_secret(key)
+
+
+def _hidden(name: str, value: Any) -> Any:
+    """The mask in place of a credential, which is then known wherever else it turns up."""
+    if type(value) in (list, tuple):  # as the values of a header can be
+        return [_hidden(name, item) if isinstance(item, str | bytes) else item for item in value]
+    text = value.decode(errors="replace") if isinstance(value, bytes) else value
+    if not isinstance(text, str) or not is_secret_field(name, text):
+        return value
+    secrets.learn(str.__str__(text))
+    return MASK
+
+
+def _masked_again(copy: Any) -> Any:
+    if isinstance(copy, dict):
+        return {key: _masked_again(item) for key, item in copy.items()}
+    if isinstance(copy, list | tuple):
+        return [_masked_again(item) for item in copy]
+    return mask_known(copy) if isinstance(copy, str) else copy
+
+
 def _are_plain(keys: list[Any]) -> bool:
     """Whether these can be the keys of a JSON object as they are. One look at all of them together is enough."""
     try:
         joined = "\0".join(keys)
     except TypeError:
         return False
-    return is_unicode(joined) and mask(joined) == joined and TAGS.isdisjoint(keys) and set(map(type, keys)) <= {str}
+    return (
+        is_unicode(joined) and mask_known(joined) == joined and TAGS.isdisjoint(keys) and set(map(type, keys)) <= {str}
+    )
 
 
 def _fields(value: object) -> dict[str, Any]:

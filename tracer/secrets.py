@@ -1,50 +1,128 @@
-"""Credentials that the user configured, and their removal from whatever is stored or logged."""
+"""The credentials that this process knows, and their removal from whatever is stored or logged."""
 
 import base64
 import json
 import os
 import re
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
-MASK = "[masked]"
-# A shorter value is masked in the saved config only: as a pattern it would match ordinary text.
-MIN_LENGTH = 8
+from rollscope.tracer.secret_patterns import find_by_position, is_word, looks_generated
+from rollscope.tracer.secret_patterns import is_secret as is_secret
 
-_SECRET_NAME = re.compile(
-    r"((api|access|secret|private|license|subscription)[-_]?key|secret|password|passwd|credentials?|authorization"
-    r"|cookie|(^|[-_])(auth|bearer|pass|pat|sig|signature)|_pwd|(?<![eb]os_)(?<!pad_)(?<!unk_)(?<!sep_)(?<!end_)(?<!stop_)token)$",
-    re.IGNORECASE,
-)
+MASK = "[masked]"
+# A shorter value is masked only where it stands under its name: as a pattern it would match ordinary text.
+MIN_LENGTH = 8
+# Each known credential slows all masking, and a dataset can bring a new one with every row.
+MAX_LEARNED = 256
+MAX_LENGTH = 4096
+
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
 _URL_USER = re.compile(r"://([^/\s:@]*:[^/\s]+)@")
 _AUTHORIZATION = re.compile(r"\b(?:Bearer|Basic) ((?=\S*[\d_=-])[\w.~+/=-]{8,})")
 _URL_PARAMETER = re.compile(r"[?&]([\w.-]+)=([^&#\s]+)")
 
-_secrets: tuple[str, ...] = ()
+_secrets: tuple[str, ...] = ()  # the longest first, since one can contain another
 _in_json: tuple[str, ...] = ()
+_learned: dict[str, None] = {}  # those of `_secrets` that came from recorded data, the least recently seen first
+_lock = threading.RLock()
+
+
+class Credentials:
+    """Those that are configured for one server. Only these may be masked in what the model reads from it."""
+
+    def __init__(self) -> None:
+        self._values: tuple[str, ...] = ()
+
+    def add(self, value: str) -> None:
+        """Also registers it for the whole process. A plain word, such as "postgres", is left out."""
+        if forms := _searchable_forms(value):
+            self._values = _longest_first({*self._values, *forms})
+            _register(forms)
+
+    def add_settings(self, settings: Any) -> None:
+        _take_out(settings, "", self.add)
+
+    def mask(self, text: str) -> str:
+        return _replace(text, self._values)
 
 
 def register_secret(value: str) -> None:
     """From now on, this process stores `[masked]` wherever `value` would have been."""
+    _register(_forms(value))
+
+
+def register_settings(settings: Any, name: str = "") -> Any:
+    """Register the credentials in nested settings, URLs included, and return a copy that is without them."""
+    return _take_out(settings, name, lambda value: _register(_searchable_forms(value)))
+
+
+def register_environment() -> None:
+    # A variable such as GOOGLE_APPLICATION_CREDENTIALS holds the path of a secret, which is worth seeing in an error.
+    register_settings({name: value for name, value in os.environ.items() if not os.path.exists(value)})  # noqa: PTH110
+
+
+def learn(value: str) -> None:
+    """Register a credential that stood in recorded data, for as long as it is among the latest `MAX_LEARNED`."""
+    if len(value) > MAX_LENGTH:
+        return
+    with _lock:
+        forms = _searchable_forms(value)
+        for form in forms:
+            if form in _learned or form not in _secrets:
+                _learned.pop(form, None)
+                _learned[form] = None
+        forgotten = list(_learned)[:-MAX_LEARNED]
+        for form in forgotten:
+            del _learned[form]
+        if (wanted := {*_secrets, *forms}.difference(forgotten)) != set(_secrets):
+            replace_known(wanted)
+
+
+def known() -> tuple[str, ...]:
+    """It is the same object until the set changes."""
+    return _secrets
+
+
+def replace_known(values: Iterable[str]) -> None:
     global _secrets, _in_json
-    # A server that echoes "Bearer abc" is as likely to echo "abc".
-    forms = {value, unquote(value), quote(value, safe=""), re.sub(r"(?i)^(bearer|basic|token)\s+", "", value)}
-    forms = {form for form in forms if len(form) >= MIN_LENGTH}
-    _secrets = tuple(sorted({*_secrets, *forms}, key=len, reverse=True))
+    _secrets = _longest_first(values)
     _in_json = tuple(json.dumps(secret, ensure_ascii=False)[1:-1] for secret in _secrets)
 
 
 def mask(text: str) -> str:
-    for secret in _secrets:
-        if secret in text:
-            text = text.replace(secret, MASK)
-    return text
+    """Without the known credentials, and without whatever stands where a credential does."""
+    return mask_by_position(mask_known(text))
+
+
+def mask_known(text: str) -> str:
+    """The cheap half of `mask`, for a rollout's path. The writer process does the other half."""
+    return _replace(text, _secrets)
+
+
+def mask_by_position(text: str) -> str:
+    spans = merged(find_by_position(text))
+    if not spans:
+        return text
+    starts, ends = zip(*spans, strict=True)
+    return MASK.join(text[after:before] for after, before in zip((0, *ends), (*starts, None), strict=True))
+
+
+def merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """In order, with those that overlap joined."""
+    joined: list[tuple[int, int]] = []
+    for start, end in sorted(spans):
+        if joined and start < joined[-1][1]:
+            joined[-1] = joined[-1][0], max(joined[-1][1], end)
+        else:
+            joined.append((start, end))
+    return joined
 
 
 def is_in_json(text: str) -> bool:
-    """Whether a credential is in JSON text, where some of its characters may be escaped."""
+    """Whether a known credential is in JSON text, where some of its characters may be escaped."""
     return any(map(text.__contains__, _in_json))
 
 
@@ -54,36 +132,54 @@ def mask_bytes(data: bytes) -> bytes:
     return data
 
 
-def is_secret(name: str, value: str) -> bool:
-    """Judge a setting by its name: `api_key` and `WANDB_KEY` are secrets, `prompt_key` and `eos_token` are not."""
-    is_special_token = value.startswith("<") and value.endswith(">")
-    return bool(value) and not is_special_token and bool(_SECRET_NAME.search(name) or name.endswith("_KEY"))
+def _replace(text: str, secrets: tuple[str, ...]) -> str:
+    for secret in secrets:
+        if secret in text:
+            text = text.replace(secret, MASK)
+    return text
 
 
-def register_settings(settings: Any, name: str = "") -> Any:
-    """Register the credentials in nested settings, URLs included, and return a copy that is without them."""
+def _forms(value: str) -> set[str]:
+    # A server that echoes "Bearer abc" is as likely to echo "abc".
+    forms = {value, unquote(value), quote(value, safe="", errors="replace")}
+    forms.add(re.sub(r"(?i)^(bearer|basic|token)\s+", "", value))
+    return {form for form in forms if len(form) >= MIN_LENGTH and form != MASK}
+
+
+def _searchable_forms(value: str) -> set[str]:
+    return {form for form in _forms(value) if not is_word(form) or looks_generated(form)}
+
+
+def _register(forms: set[str]) -> None:
+    with _lock:
+        for form in forms:
+            _learned.pop(form, None)  # It is now known for good.
+        if not forms.issubset(_secrets):
+            replace_known({*_secrets, *forms})
+
+
+def _longest_first(values: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(values, key=len, reverse=True))
+
+
+def _take_out(settings: Any, name: str, found: Callable[[str], None]) -> Any:
     if isinstance(settings, Mapping):
-        return {key: register_settings(value, str(key)) for key, value in settings.items()}
+        return {key: _take_out(value, str(key), found) for key, value in settings.items()}
     if isinstance(settings, list | tuple):
-        return [register_settings(item, name) for item in settings]
+        return [_take_out(item, name, found) for item in settings]
     if not isinstance(settings, str):
         return settings
     if is_secret(name, settings):
-        register_secret(settings)
+        found(settings)
         return MASK
     for secret in _AUTHORIZATION.findall(settings):
-        register_secret(secret)
+        found(secret)
         settings = settings.replace(secret, MASK)
     if "://" in settings:
         for user_and_password in _URL_USER.findall(settings):  # A server sees these as a Basic header.
-            register_secret(base64.b64encode(unquote(user_and_password).encode(errors="replace")).decode())
+            found(base64.b64encode(unquote(user_and_password).encode(errors="replace")).decode())
         parameters = [value for key, value in _URL_PARAMETER.findall(settings) if key == "key" or is_secret(key, value)]
         for secret in _URL_PASSWORD.findall(settings) + parameters:
-            register_secret(secret)
+            found(secret)
             settings = settings.replace(f":{secret}@", f":{MASK}@").replace(f"={secret}", f"={MASK}")
     return settings
-
-
-def register_environment() -> None:
-    # A variable such as GOOGLE_APPLICATION_CREDENTIALS holds the path of a secret, which is worth seeing in an error.
-    register_settings({name: value for name, value in os.environ.items() if not os.path.exists(value)})  # noqa: PTH110

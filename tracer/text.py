@@ -3,7 +3,7 @@
 import re
 import traceback
 
-from rollscope.tracer.secrets import mask
+from rollscope.tracer.secrets import mask, mask_known
 
 # Control characters other than newline and tab, and the marks that reorder text.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -20,7 +20,7 @@ def is_unicode(text: str) -> bool:
 
 
 def storable(text: str) -> str:
-    text = mask(str.__str__(text))
+    text = mask_known(str.__str__(text))
     return text if is_unicode(text) else text.encode(errors="backslashreplace").decode()
 
 
@@ -29,11 +29,11 @@ def describe_error(error: BaseException) -> str:
         message = str(error)
     except Exception:
         message = "<str() failed>"
-    return storable(f"{type(error).__name__}: {message}" if message else type(error).__name__)
+    return storable(mask(f"{type(error).__name__}: {message}" if message else type(error).__name__))
 
 
 def format_traceback(error: BaseException) -> str:
-    return storable("".join(traceback.format_exception(error)))
+    return storable(mask("".join(traceback.format_exception(error))))
 
 
 def printable(text: str) -> str:

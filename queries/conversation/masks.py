@@ -1,18 +1,19 @@
 """Keeps credentials out of the text that exports and replays decode from token ids.
 
-The worker stores `[masked]` where a tool's result had a credential, but the next prompt's ids still spell it. A reader
-does not know the credential, so it lays the stored text over that prompt and sees what stands under each mask.
+Ids are stored as they were, so they can spell a credential that a reader does not know. The recorder notes where they
+do. Where it did not, as in format 1, a tool's masked result is laid over the next prompt to see what each mask covers.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from rollscope.tracer.secrets import MASK, MIN_LENGTH
+from rollscope.tracer.secret_patterns import find_by_position
+from rollscope.tracer.secrets import MASK, MAX_LENGTH, MIN_LENGTH, mask_by_position, merged
+from rollscope.tracer.tokens.vocabulary import Vocabulary
 
-MAX_LENGTH = 4096  # of a credential
 LEFT_OUT = "[left out: it may hold a credential]"
 
 # What chat templates put around a result. They bound a mask that has no text of its own on that side.
@@ -34,19 +35,24 @@ class Masks:
     secrets: tuple[str, ...] = ()
     unsafe_from: int | None = None  # the first turn whose prompt may hold a credential that could not be located
 
+    @classmethod
+    def of(cls, secrets: Iterable[str], unsafe_from: int | None = None) -> Self:
+        return cls(tuple(sorted(set(secrets), key=len, reverse=True)), unsafe_from)
+
     def hide(self, text: str) -> str:
         for secret in self.secrets:
             text = text.replace(secret, MASK)
-        return text
+        return mask_by_position(text)
 
     def hide_in_pieces(self, pieces: list[str]) -> list[str]:
         """The mask goes to the piece in which a credential starts."""
-        if not self.secrets:
-            return pieces
         text = "".join(pieces)
+        spans = [found.span() for secret in self.secrets for found in re.finditer(re.escape(secret), text)]
+        if not (spans := merged(spans + find_by_position(text))):
+            return pieces
         characters, edges = list(text), [0, *accumulate(map(len, pieces))]
-        for found in re.finditer("|".join(map(re.escape, self.secrets)), text):
-            characters[found.start() : found.end()] = [MASK, *[""] * (len(found[0]) - 1)]
+        for start, end in spans:
+            characters[start:end] = [MASK, *[""] * (end - start - 1)]
         return ["".join(characters[start:end]) for start, end in pairwise(edges)]
 
     def is_unsafe(self, turn: int) -> bool:
@@ -65,8 +71,17 @@ def has_lost_a_mask(result: str | None, delivered: str | None) -> bool:
     return delivered is not None and delivered.count(MASK) < (result or "").count(MASK)
 
 
-def find_masks(results: Iterable[ShownResult]) -> Masks:
-    secrets: set[str] = set()
+def noted_secrets(vocabulary: Vocabulary, ids: Sequence[int], masked: Sequence[int] | None) -> set[str]:
+    """The credentials that the recorder found in a turn. `ids` are its `new_prompt_ids` and then its `output_ids`."""
+    secrets = set()
+    for start, stop, skipped_before, skipped_after in zip(*[iter(masked or ())] * 4, strict=False):
+        text = vocabulary.decode(list(ids[start:stop]))
+        secrets.add(text[skipped_before : len(text) - skipped_after])
+    return secrets - {""}
+
+
+def find_masks(results: Iterable[ShownResult], noted: Iterable[str] = ()) -> Masks:
+    secrets = set(noted)
     unlocated = []
     for turn, text, prompt in results:
         found = [secret for match in _pattern(text).finditer(prompt) for secret in match.groups()]
@@ -75,7 +90,7 @@ def find_masks(results: Iterable[ShownResult]) -> Masks:
         # Of "Bearer abc", a model is as likely to repeat "abc".
         forms = (form for secret in found for form in (secret, max(secret.split(), key=len, default="")))
         secrets.update(form for form in forms if len(form) >= MIN_LENGTH and MASK not in form)
-    return Masks(tuple(sorted(secrets, key=len, reverse=True)), min(unlocated, default=None))
+    return Masks.of(secrets, min(unlocated, default=None))
 
 
 def _pattern(text: str) -> re.Pattern[str]:
