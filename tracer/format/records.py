@@ -21,6 +21,7 @@ EndReason = Literal[
     "answered",
     "malformed_tool_call",
     "response_length",
+    "aborted",
     "max_turns",
     "env_done",
     "error",
@@ -28,6 +29,7 @@ EndReason = Literal[
     "lost",
     "unknown",
 ]
+FinishReason = Literal["stop", "length", "abort"]
 Fate = Literal["trained", "filtered", "stale", "surplus", "failed"]
 
 
@@ -71,6 +73,7 @@ class TrajectoryRow(SpanRow, kw_only=True, tag="trajectories"):
 class TurnRow(SpanRow, kw_only=True, tag="turns"):
     turn: int = 0
     context: int = 0  # one conversation inside the rollout, from 0 in order of first use
+    context_name: str | None = None  # if the loop gave one
     turns_back: int = 1  # how many turns before this one its parent is, or 0 if it has none
     prompt_tokens: int | None = None
     # The prompt is the first `shared_tokens` of the parent's prompt and output, followed by `new_prompt_ids`.
@@ -79,6 +82,12 @@ class TurnRow(SpanRow, kw_only=True, tag="turns"):
     output_tokens: int | None = None
     output_ids: Ids = None
     logprobs: Logprobs = None
+    finish_reason: str | None = None  # None if neither the engine nor the tokens say
+    # How many of the reply's last tokens open the next message, so that a token builder may replace them.
+    loose_tokens: int | None = None  # None without a tokenizer
+    prompt_cut: bool = False  # the start of the prompt was cut off to fit a limit
+    # Four numbers a credential: start and stop in new_prompt_ids + output_ids, and the characters to skip at each end.
+    masked: Ids = None
     # In place of ids, for a turn that was imported from text: what the prompt added, and the reply.
     prompt_text: str | None = None
     output_text: str | None = None
@@ -91,6 +100,8 @@ class ToolCallRow(SpanRow, kw_only=True, tag="tool_calls"):
     tool: str | None = None
     arguments: str | None = None
     result: str | None = None
+    result_length: int | None = None  # only for a long result, of which `result` is then the start and the end
+    result_digest: str | None = None  # of the whole of it, in `long_results`
     reward: float | None = None
     extras: Json = None  # what the tool returned beside its text, reward and metadata
 
@@ -133,6 +144,26 @@ class DeliveryRow(Row, kw_only=True, tag="deliveries"):
     copies: int = 1  # how often the prompt has it
 
 
+class LongResultRow(Row, kw_only=True, tag="long_results"):
+    """The whole of a long tool result. Equal results of one step share a row."""
+
+    step: int | None = None
+    digest: str = ""
+    text: str = ""
+
+
+class TemplateMismatchRow(Row, kw_only=True, tag="template_mismatches"):
+    """What a prompt has between two replies is not what the chat template puts there. A rollout keeps its first."""
+
+    trajectory_id: str = ""
+    step: int | None = None
+    turn: int = 0
+    token: int = 0  # where the earlier reply ends
+    # Both have "…" in place of the messages' own text.
+    expected: str = ""
+    found: str = ""
+
+
 class SequenceRow(Row, kw_only=True, tag="sequences"):
     """Tokens as they go to the trainer. A loop that compresses its context hands over several sequences."""
 
@@ -141,6 +172,7 @@ class SequenceRow(Row, kw_only=True, tag="sequences"):
     sequence: int = 0
     prompt_tokens: int = 0
     response_tokens: int = 0
+    at_limit: bool | None = None  # whether the response is as long as it may be, if the limit is known
     matched: Ids = None  # for each turn, how many leading tokens its prompt and output share with this sequence
     new_ids: Ids = None  # what follows the longest of those matches
     mask_length: int = 0
@@ -200,6 +232,8 @@ AnyRow = (
     | PhaseRow
     | MetricRow
     | DeliveryRow
+    | LongResultRow
+    | TemplateMismatchRow
     | SequenceRow
     | UpdateRow
     | BatchRow
