@@ -81,7 +81,7 @@ def build_model(directory: Path) -> None:
 
 def _example(tokenizer: Any, rng: random.Random) -> tuple[list[int], list[int]]:
     """A few turns of an episode, of which the first observations may be compressed, as they are in the demo's loop."""
-    messages = teacher.play(rng)[: rng.choice((6, 8, 12))]
+    messages = teacher.play(rng, teacher.GIVING_UP)[: rng.choice((6, 8, 12))]
     compressed = rng.choice([0, *range(len(messages) // 2 - 1)])
     for message in messages[2 : 2 * compressed + 1 : 2]:
         message["content"] = teacher.PLACEHOLDER

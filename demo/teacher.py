@@ -9,14 +9,18 @@ MAX_TURNS = 10
 PLACEHOLDER = "[Compressed]"
 RANDOM_MOVES = 0.3
 SLIPS = 0.05  # calls that fail, so that the dashboard has some to show
+GIVING_UP = 0.03  # in each turn
+GAVE_UP = "I have not reached the goal."
 
 _DISTANCES = distances_to_goal()
 
 
-def play(rng: random.Random) -> list[dict[str, str]]:
+def play(rng: random.Random, giving_up: float = 0.0) -> list[dict[str, str]]:
     cell = rng.choice(ICE)
     messages = [{"role": "user", "content": task(cell)}]
     while cell.is_ice and len(messages) < 2 * MAX_TURNS:
+        if giving_up and rng.random() < giving_up:
+            return [*messages, {"role": "assistant", "content": GAVE_UP}]
         direction = min(STEPS, key=lambda step: _DISTANCES.get(cell.after(step), len(ICE)))
         if rng.random() < RANDOM_MOVES:
             direction = rng.choice(list(STEPS))
