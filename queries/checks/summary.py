@@ -107,7 +107,9 @@ def latest_findings(store: Store, run: str, groups: list[FindingGroup], *, offse
         counts[None] += group.count - sum(group.by_step.values())
     steps, offset = steps_of_page({step: counts[step] for step in newest_first(+counts)}, offset, limit)
     found = findings_of_kind(store, run, groups[0].kind, steps)
-    return [finding for rows in found.by_step.values() for finding in rows][offset : offset + limit]
+    signatures = {group.signature for group in groups}
+    chosen = [finding for rows in found.by_step.values() for finding in rows if finding.signature in signatures]
+    return chosen[offset : offset + limit]
 
 
 def findings_of_kind(store: Store, run: str, kind: str, steps: Iterable[Step]) -> Answers[Finding]:
