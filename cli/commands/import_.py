@@ -19,19 +19,24 @@ from rollscope.tracer.text import one_line
     type=click.Choice(["train", "validation"]),
     help="What the dumps hold.  [default: inferred from their keys and their folder's name]",
 )
-@click.option("--rootless", is_flag=True, help="Make up a root for OTLP traces that have none, instead of waiting.")
-def import_(paths: tuple[Path, ...], into: Path, name: str | None, kind: str | None, rootless: bool) -> None:
-    """Read verl's rollout dumps, or OTLP JSON, into a run. Importing again adds only what is new."""
+@click.option("--rootless", is_flag=True, help="Take OTLP traces without a root, and Harbor trials without a result.")
+@click.option("--tokenizer", type=Path, metavar="MODEL", help="A model's folder, to read uni-agent's dumps as text.")
+def import_(
+    paths: tuple[Path, ...], into: Path, name: str | None, kind: str | None, rootless: bool, tokenizer: Path | None
+) -> None:
+    """Read verl's or uni-agent's dumps, ATIF or OTLP JSON into a run. Importing again adds only what is new."""
     from rollscope.integrations.importers.batch import Import, assign_runs
     from rollscope.integrations.importers.target import Target
+    from rollscope.integrations.importers.uni_agent_dumps import load_tokenizer
 
     progress, validate = Progress(), None if kind is None else kind == "validation"
     has_rollouts = has_problems = has_held = False
     try:
+        loaded = load_tokenizer(tokenizer.expanduser()) if tokenizer else None
         runs = assign_runs([path.expanduser() for path in paths], into.expanduser(), name, progress.warn)
         for run, files in runs.items():
             target = Target(run)
-            reading = Import(target, validate=validate, warn=progress.warn, progress=progress.show)
+            reading = Import(target, validate=validate, warn=progress.warn, progress=progress.show, tokenizer=loaded)
             reading.read(files, rootless=rootless)
             progress.clear()
             has_problems |= bool(reading.problems)

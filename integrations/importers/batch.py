@@ -6,10 +6,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
+from rollscope.integrations.importers.atif_files import AtifCollector, is_atif, is_trial, trajectories_in, trial_of
 from rollscope.integrations.importers.json_files import Damage, Entry, read_values
 from rollscope.integrations.importers.otlp_json import is_otlp, read_spans
 from rollscope.integrations.importers.target import Target
 from rollscope.integrations.importers.traces import TraceCollector
+from rollscope.integrations.importers.uni_agent_dumps import SessionReader, is_session_dump
 from rollscope.integrations.importers.verl_dumps import DumpReader, is_dump_row
 from rollscope.tracer import secrets
 from rollscope.tracer.format.layout import RunDirectory, RunError
@@ -23,8 +27,10 @@ PROJECT = "imported"
 _FILE = re.compile(r".+\.(jsonl?|ndjson)(\.gz)?", re.IGNORECASE)
 # A folder with such a name says what it holds, and the one above it says of which experiment.
 _GENERIC_WORD = r"(verl|train|training|val|valid|validation|eval|rollouts?|dumps?|data|dir|generations|traces|logs?)"
-_GENERIC = re.compile(rf"{_GENERIC_WORD}([-_]{_GENERIC_WORD})*", re.IGNORECASE)
-_FORMATS = "verl's rollout dumps (<step>.jsonl) or OTLP JSON"
+_UNI_AGENT_FOLDER = r"step_\d+|session-sample-.+"
+_GENERIC = re.compile(rf"{_GENERIC_WORD}([-_]{_GENERIC_WORD})*|trajector(y|ies)|{_UNI_AGENT_FOLDER}", re.IGNORECASE)
+_FORMATS = "verl's rollout dumps (<step>.jsonl), uni-agent's, ATIF or OTLP JSON"
+_FOREIGN = 'it has neither "input" and "output", nor "resourceSpans", nor "agent" and "steps"'
 
 
 def _find_files(paths: Sequence[Path], warn: Callable[[str], None]) -> list[Path]:
@@ -48,6 +54,12 @@ def _files_in(root: Path, warn: Callable[[str], None]) -> list[Path]:
     for count, (folder, subfolders, names) in enumerate(os.walk(root, onerror=skip)):
         if count > MAX_FOLDERS:
             raise RunError(f"{root} has more than {MAX_FOLDERS:,} folders to search. Give one further down.")
+        if is_trial(Path(folder)):
+            files += trajectories_in(Path(folder))
+            subfolders.clear()
+            continue
+        if any(is_trial(Path(folder, name)) for name in subfolders[:1]):  # Harbor's job folder
+            names = [name for name in names if name not in ("config.json", "lock.json", "result.json")]
         is_run = "run.json" in names and "sealed" in subfolders
         subfolders[:] = [] if is_run else [name for name in subfolders if not name.startswith(".")]
         for link in filter(os.path.islink, (Path(folder, name) for name in subfolders)):
@@ -71,6 +83,8 @@ def assign_runs(
 
 
 def _experiment_of(file: Path, *, is_alone: bool) -> str:
+    if trial := trial_of(file):  # Its job's folder names it.
+        file, is_alone = trial, False
     stem, folders = file.name.partition(".")[0], file.absolute().parent.resolve().parts[:0:-1]
     names = [stem, *folders] if is_alone and stem and not stem.isdecimal() else folders
     return next((name for name in names if not _GENERIC.fullmatch(name)), "rollouts")
@@ -83,11 +97,19 @@ def _folders(name: str) -> Path:
 
 class Import:
     def __init__(
-        self, target: Target, *, validate: bool | None, warn: Callable[[str], None], progress: Callable[[str], None]
+        self,
+        target: Target,
+        *,
+        validate: bool | None,
+        warn: Callable[[str], None],
+        progress: Callable[[str], None],
+        tokenizer: Tokenizer | None = None,
     ) -> None:
         self._target, self._validate, self._warn, self._progress = target, validate, warn, progress
         self._traces = TraceCollector(target)
-        self.problems = self.padding_rows = self.rows_of_other_kind = self.held_traces = 0
+        self._atif = AtifCollector(target, validate, warn)
+        self._sessions, self._has_tokenizer = SessionReader(target, validate, tokenizer), tokenizer is not None
+        self.problems = self.padding_rows = self.rows_of_other_kind = self.held_traces = self.bad_scores = 0
         secrets.register_environment()
 
     def read(self, files: Sequence[Path], *, rootless: bool) -> None:
@@ -105,6 +127,16 @@ class Import:
                 f"{self.held_traces:,} traces have no root span yet, and are held back. "
                 "Import again once they have ended, or add --rootless if no more spans will come."
             )
+        self._atif.finish(rootless=rootless)
+        self.problems += self._atif.problems
+        if trials := len(self._atif.held_trials):
+            self.held_traces += trials
+            self._warn(
+                f"{trials:,} trials have no result.json yet, and are held back. "
+                "Import again once they have ended, or add --rootless if they never will."
+            )
+        if self._sessions.sessions and not self._has_tokenizer:
+            self._warn("uni-agent's dumps have only token ids. For text and tool calls, import with --tokenizer MODEL.")
         self._target.seal()
 
     def summary(self) -> str:
@@ -113,6 +145,7 @@ class Import:
             "were there already": target.known_rollouts,
             "rows keep the other --kind, which only a new run can change": self.rows_of_other_kind,
             "rows of verl's padding are left out": self.padding_rows,
+            "scores are no numbers, so those rewards are NULL": self.bad_scores,
             "lines or spans could not be read": self.problems,
         }
         imported = f"Imported {target.new_rollouts:,} rollouts ({target.new_spans:,} spans) into {target.path}."
@@ -127,15 +160,16 @@ class Import:
             self._progress(f"{place}, {name}, line {item.line:,}: {self._target.new_rollouts:,} rollouts imported")
             if isinstance(item, Damage):
                 found = [item]
-            elif is_otlp(item.value) or is_dump_row(item.value):
-                is_ours, found = True, [Damage(item.line, problem) for problem in self._take(item, dump, name)]
+            elif any(is_known(item.value) for is_known in (is_otlp, is_dump_row, is_atif, is_session_dump)):
+                is_ours, found = True, [Damage(item.line, problem) for problem in self._take(item, file, dump, name)]
             else:
-                is_foreign, found = True, [Damage(item.line, 'it has neither "input" and "output" nor "resourceSpans"')]
+                is_foreign, found = True, [Damage(item.line, _FOREIGN)]
             damaged += sum(not problem.is_unfinished for problem in found)
             damage += found[: REPORTS_FOR_A_FILE - len(damage)]
             if damaged > MAX_FOREIGN_LINES and not is_ours:
                 break
         dump.finish()
+        self._report_scores(file, dump.bad_scores)
         self.padding_rows += dump.padding_rows
         self.rows_of_other_kind += dump.rows_of_other_kind
         self.problems += damaged if is_ours or not is_foreign else 0  # A config beside the dumps is no damage.
@@ -148,7 +182,16 @@ class Import:
         if damaged > len(damage):
             self._warn(f"{file}: {damaged - len(damage):,} more are left out.")
 
-    def _take(self, entry: Entry, dump: DumpReader, name: str) -> list[str]:
+    def _report_scores(self, file: Path, lines: list[int]) -> None:
+        if lines:
+            self.bad_scores += len(lines)
+            more = f" So it is on {len(lines) - 1:,} more lines." * (len(lines) > 1)
+            self._warn(
+                f"{file}, line {lines[0]}: the score is not a number, so the reward is NULL.{more} "
+                "Have the reward function return a number."
+            )
+
+    def _take(self, entry: Entry, file: Path, dump: DumpReader, name: str) -> list[str]:
         """Returns what is wrong with it."""
         problems = []
         if is_otlp(entry.value):
@@ -159,7 +202,12 @@ class Import:
                     self._traces.add(span)
         else:
             try:
-                dump.add(entry)
+                if is_dump_row(entry.value):
+                    dump.add(entry)
+                elif is_atif(entry.value):
+                    self._atif.add(file, entry)
+                elif not self._sessions.add(file, entry):
+                    self._report_scores(file, [entry.line])
             except ValueError as error:
                 problems.append(str(error))
         return problems

@@ -1,25 +1,41 @@
-"""What a foreign span is, and what it said, under OpenTelemetry's, OpenInference's and OpenLLMetry's conventions."""
+"""Reads a span's kind, messages and tool call under OpenTelemetry's GenAI conventions and those of common tools."""
 
 import json
 import re
 from collections import defaultdict
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from rollscope.tracer import raw
 from rollscope.tracer.text import storable
 
 Attributes = dict[str, Any]
-Message = tuple[str, str]  # role and text
 Kind = Literal["turn", "tool", "compression", "reward", "other"]
 
 TOOL = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name", "traceloop.entity.name")
-ARGUMENTS = ("gen_ai.tool.call.arguments", "input.value", "ai.toolCall.args", "traceloop.entity.input")
-RESULT = ("gen_ai.tool.call.result", "output.value", "ai.toolCall.result", "traceloop.entity.output")
+CALL_ID = ("gen_ai.tool.call.id", "tool_call.id", "tool.id", "ai.toolCall.id")
+ARGUMENTS = (
+    "gen_ai.tool.call.arguments",
+    "gcp.vertex.agent.tool_call_args",
+    "tool_arguments",
+    "input.value",
+    "ai.toolCall.args",
+    "traceloop.entity.input",
+)
+RESULT = (
+    "gen_ai.tool.call.result",
+    "gcp.vertex.agent.tool_response",
+    "tool_response",
+    "output.value",
+    "ai.toolCall.result",
+    "traceloop.entity.output",
+)
 INPUT_TOKENS = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
 OUTPUT_TOKENS = ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion")
 
 _KINDS: dict[str, dict[str, Kind]] = {
+    # Google's ADK adds a span that sums up parallel calls, each of which has a span already.
+    "gen_ai.tool.name": {"(merged tools)": "other"},
     "gen_ai.operation.name": {
         "chat": "turn",
         "text_completion": "turn",
@@ -35,17 +51,34 @@ _KINDS: dict[str, dict[str, Kind]] = {
 # For each direction: the keys of a list of messages, the prefixes of numbered messages, and the keys of bare text.
 _MESSAGES = {
     "input": (
-        ("gen_ai.input.messages", "ai.prompt.messages"),
+        ("gen_ai.input.messages", "ai.prompt.messages", "gcp.vertex.agent.llm_request"),
         ("llm.input_messages", "gen_ai.prompt"),
         ("gen_ai.prompt", "input.value"),
     ),
     "output": (
-        ("gen_ai.output.messages",),
+        ("gen_ai.output.messages", "gcp.vertex.agent.llm_response"),
         ("llm.output_messages", "gen_ai.completion"),
         ("gen_ai.completion", "ai.response.text", "output.value"),
     ),
 }
 _NUMBERED = re.compile(r"(.+?)\.(\d{1,6})\.(?:message\.)?(.+)")
+_NUMBERED_CALL = re.compile(r"tool_calls\.(\d{1,6})\.(?:tool_call\.)?(?:function\.)?(id|name|arguments)")
+_CALL_PARTS = ("tool_call", "tool-call", "tool_use")
+_RESULT_PARTS = ("tool_call_response", "tool-result", "tool_result")
+_PART_ID = ("id", "toolCallId", "tool_use_id")
+
+
+class WrittenCall(NamedTuple):
+    id: str | None
+    tool: str | None
+    arguments: str | None
+
+
+class Message(NamedTuple):
+    role: str
+    text: str
+    call_id: str | None = None  # of the call that it answers
+    calls: tuple[WrittenCall, ...] = ()
 
 
 def kind_of(attributes: Attributes) -> Kind:
@@ -54,10 +87,11 @@ def kind_of(attributes: Attributes) -> Kind:
             return kind
     if "rollscope.compression" in attributes:
         return "compression"
-    if "ai.toolCall.name" in attributes:
+    if "gen_ai.operation.name" in attributes:
+        return "other"
+    if "ai.toolCall.name" in attributes or "gen_ai.tool.name" in attributes:
         return "tool"
-    is_unlabelled = "gen_ai.operation.name" not in attributes and "gen_ai.request.model" in attributes
-    return "turn" if is_unlabelled and first(attributes, OUTPUT_TOKENS) is not None else "other"
+    return "turn" if "gen_ai.request.model" in attributes and first(attributes, OUTPUT_TOKENS) is not None else "other"
 
 
 def first(attributes: Attributes, keys: tuple[str, ...]) -> Any:
@@ -68,36 +102,68 @@ def as_text(value: Any) -> str | None:
     return None if value is None else storable(value) if isinstance(value, str) else raw.encode(value)
 
 
+def parsed(value: Any) -> Any:
+    """The value that JSON text stands for. Anything else comes back as it is."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
+
+
 def messages(attributes: Attributes, direction: str) -> list[Message]:
     listed, prefixes, bare = _MESSAGES[direction]
     role = "user" if direction == "input" else "assistant"
-    found = first(attributes, listed)
-    with suppress(ValueError, RecursionError):
-        found = json.loads(found) if isinstance(found, str) else found
+    found = parsed(first(attributes, listed))
+    if isinstance(found, dict):  # Gemini's request or response
+        found = found.get("contents") or ([found["content"]] if "content" in found else None)
     if isinstance(found, list):
-        return [(str(item.get("role", role)), _content(item)) for item in found if isinstance(item, dict)]
+        return [message for item in found if isinstance(item, dict) for message in _split(item, role)]
 
     numbered: dict[int, Attributes] = defaultdict(dict)
     for key, value in attributes.items():
         if key.startswith(prefixes) and (match := _NUMBERED.fullmatch(key)) and match[1] in prefixes:
             numbered[int(match[2])][match[3]] = value
     if numbered:
-        return [(str(fields.get("role", role)), _flat_content(fields)) for _, fields in sorted(numbered.items())]
+        return [_flat_message(fields, role) for _, fields in sorted(numbered.items())]
     text = as_text(first(attributes, bare) if found is None else found)
-    return [] if text is None else [(role, text)]
+    return [] if text is None else [Message(role, text)]
 
 
-def _content(message: Attributes) -> str:
+def _split(message: Attributes, default_role: str) -> list[Message]:
+    """Each tool result among a message's parts becomes a message of its own."""
+    role = str(message.get("role", default_role)).replace("model", "assistant")
     parts = message.get("parts", message.get("content"))
-    return "\n".join(map(_part_text, parts)) if isinstance(parts, list) else as_text(parts) or ""
+    results, texts, calls = [], [], []
+    for part in parts if isinstance(parts, list) else [parts]:
+        fields = part if isinstance(part, dict) else {}
+        if (answer := _part_of_kind(fields, _RESULT_PARTS, "function_response")) is not None:
+            result = as_text(first(answer, ("response", "result", "output", "content")))
+            results.append(Message("tool", result or "", as_text(first(answer, _PART_ID))))
+            continue
+        if (call := _part_of_kind(fields, _CALL_PARTS, "function_call")) is not None:
+            keys = (_PART_ID, ("name", "toolName"), ("arguments", "args", "input"))
+            calls.append(WrittenCall(*(as_text(first(call, names)) for names in keys)))
+        text = first(fields, ("content", "text", "response"))
+        texts.append(as_text(part if text is None else text) or "")
+    if texts or not results:
+        results.append(Message(role, "\n".join(texts), as_text(message.get("tool_call_id")), tuple(calls)))
+    return results
 
 
-def _part_text(part: Any) -> str:
-    text = first(part, ("content", "text", "response")) if isinstance(part, dict) else None
-    return as_text(part if text is None else text) or ""
+def _part_of_kind(part: Attributes, types: tuple[str, ...], gemini_key: str) -> Attributes | None:
+    inner = part.get(gemini_key)
+    return inner if isinstance(inner, dict) else part if part.get("type") in types else None
 
 
-def _flat_content(fields: Attributes) -> str:
-    """The text, and each tool call's name and arguments."""
+def _flat_message(fields: Attributes, default_role: str) -> Message:
+    """Its text includes each tool call's name and arguments."""
     texts = (value for key, value in fields.items() if key.endswith(("content", ".text", ".name", ".arguments")))
-    return "\n".join(as_text(text) or "" for text in texts)
+    calls: dict[int, Attributes] = defaultdict(dict)
+    for key, value in fields.items():
+        if match := _NUMBERED_CALL.fullmatch(key):
+            calls[int(match[1])][match[2]] = as_text(value)
+    return Message(
+        str(fields.get("role", default_role)),
+        "\n".join(as_text(text) or "" for text in texts),
+        as_text(fields.get("tool_call_id")),
+        tuple(WrittenCall(*map(call.get, ("id", "name", "arguments"))) for _, call in sorted(calls.items())),
+    )

@@ -1,4 +1,4 @@
-"""Masks the credentials in another tool's spans, which no configuration of ours announces."""
+"""Masks credentials in imported data. No config names them, so they are recognised by their keys and shapes."""
 
 import re
 from typing import Any
@@ -16,11 +16,13 @@ _registered: dict[str, str] = {}
 
 
 def without_credentials(value: Any, name: str = "") -> Any:
-    if isinstance(value, str | list) and is_secret(name.rpartition(".")[2], str(value)):
+    if isinstance(value, str | list) and is_secret(name.rpartition(".")[2], value if isinstance(value, str) else "[]"):
         return MASK
     if isinstance(value, dict):
         return {key: without_credentials(item, key) for key, item in value.items()}
     if isinstance(value, list):
+        if set(map(type, value)) <= {int, float}:  # Token ids are most of some files.
+            return value
         return [without_credentials(item) for item in value]
     return _JSON_MEMBER.sub(_mask_member, _CARRIER.sub(_mask_carrier, value)) if isinstance(value, str) else value
 

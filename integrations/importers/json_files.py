@@ -53,6 +53,18 @@ def read_values(path: Path) -> Iterator[Entry | Damage]:
             yield Damage(line + 1, f"the file cannot be read from here on ({error})")
 
 
+def read_object(path: Path) -> dict[str, Any]:
+    """The first value of a file. Raises `ValueError`, with the reason, if it has none."""
+    try:
+        item = next(read_values(path), Damage(1, "it is empty"))
+    except OSError as error:
+        raise ValueError(f"it cannot be read ({error.strerror})") from None
+    if isinstance(item, Damage):
+        raise ValueError(item.problem)
+    value: dict[str, Any] = item.value
+    return value
+
+
 def _values_in(text: io.TextIOWrapper) -> Iterator[Entry | Damage]:
     lines = iter(lambda: text.readline(MAX_CHARACTERS + 1), "")
     opening, telling = [], []

@@ -1,4 +1,4 @@
-"""The run that an import writes to. It takes no span twice."""
+"""The run that an import writes to. Rows that it already has are skipped."""
 
 import hashlib
 import uuid
@@ -11,9 +11,11 @@ from rollscope.queries.export.spans import ImportedRow, imported_rows, span_keys
 from rollscope.tracer.format.frames import encode_payload
 from rollscope.tracer.format.layout import RunDirectory, SegmentId
 from rollscope.tracer.format.parquet import write_segment
-from rollscope.tracer.format.records import DeliveryRow, SpanRow, TrajectoryRow, TurnRow
+from rollscope.tracer.format.records import DeliveryRow, SequenceRow, SpanRow, TrajectoryRow, TurnRow
 from rollscope.tracer.format.tables import to_tables
 from rollscope.tracer.writer.segments import SEGMENT_BYTES
+
+ImportRow = SpanRow | DeliveryRow | SequenceRow
 
 
 def derived_id(digits: int, *parts: object) -> str:
@@ -34,7 +36,7 @@ class Target:
         self._imported: dict[str, list[ImportedRow]] = {}
         self._turns: Counter[str] = Counter()
         self._segment = SegmentId(f"import{uuid.uuid4().hex[:8]}", 0)
-        self._waiting: list[SpanRow | DeliveryRow] = []
+        self._waiting: list[ImportRow] = []
         self._waiting_bytes = 0
 
     def has_rollout(self, step: int | None, trajectory_id: str) -> bool:
@@ -54,9 +56,9 @@ class Target:
         self._load(step)
         return self._turns[trajectory_id]
 
-    def add(self, rows: Sequence[SpanRow | DeliveryRow]) -> None:
+    def add(self, rows: Sequence[ImportRow]) -> None:
         """The rows of one rollout. They are sealed together, so an import that is killed leaves no half of one."""
-        new = [row for row in rows if not self.has_span(row.step, row.trajectory_id, row.span_id)]
+        new = [row for row in rows if not self._has(row)]
         self.known_rollouts += not new
         for row in new:
             if isinstance(row, SpanRow):
@@ -67,6 +69,13 @@ class Target:
             self._waiting_bytes += len(encode_payload(row))
         if self._waiting_bytes >= SEGMENT_BYTES:
             self.seal()
+
+    def store_tokenizer(self, serialised: str) -> str:
+        """Returns the digest by which a rollout names it."""
+        try:
+            return RunDirectory.create(self.path).store_asset("tokenizers", serialised.encode())
+        except OSError as error:
+            raise RunError(f"Cannot write to {self.path}: {error.strerror}.") from None
 
     def seal(self) -> None:
         if self._waiting:
@@ -79,6 +88,11 @@ class Target:
                     f"Cannot write to {self.path}: {error.strerror or error}. Import again to go on."
                 ) from None
             self._waiting, self._waiting_bytes = [], 0
+
+    def _has(self, row: ImportRow) -> bool:
+        if isinstance(row, SequenceRow):
+            return self.has_rollout(row.step, row.trajectory_id)
+        return self.has_span(row.step, row.trajectory_id, row.span_id)
 
     def _load(self, step: int | None) -> None:
         if self._store is not None and step not in self._loaded_steps:

@@ -1,21 +1,25 @@
 """Makes a rollout of each OpenTelemetry trace. Every span is kept, with its own id, parent, times and attributes."""
 
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 from rollscope.integrations.importers import conventions
-from rollscope.integrations.importers.conventions import Message, as_text, first
+from rollscope.integrations.importers.conventions import Message, WrittenCall, as_text, first
+from rollscope.integrations.importers.nesting import SpanTree
 from rollscope.integrations.importers.otlp_json import ForeignSpan
-from rollscope.integrations.importers.target import Target, derived_id
+from rollscope.integrations.importers.results import Prompt
+from rollscope.integrations.importers.rows import prompt_text
+from rollscope.integrations.importers.target import ImportRow, Target, derived_id
 from rollscope.tracer import raw
 from rollscope.tracer.format.records import (
     CompressionRow,
     DeliveryRow,
     OtherSpanRow,
     RewardRow,
-    SpanRow,
     ToolCallRow,
     TrajectoryRow,
     TurnRow,
@@ -24,6 +28,8 @@ from rollscope.tracer.operations import as_number
 from rollscope.tracer.text import storable
 
 _OUR_FAILURES = ("timeout", "cancelled", "lost", "malformed", "unknown_tool", "dropped")
+# Agents that run side by side take turns, so a result need not be in the very next prompt.
+PROMPTS_SEARCHED = 8
 
 
 class TraceCollector:
@@ -57,20 +63,54 @@ def _step_of(spans: list[ForeignSpan]) -> int | None:
     return next((step for step in steps if step is not None), None)
 
 
+@dataclass
+class _Awaited:
+    """A call whose result no prompt has shown yet."""
+
+    row: ToolCallRow
+    call_id: str | None
+    prompts_left: int = PROMPTS_SEARCHED
+
+
+@dataclass
+class _Context:
+    number: int
+    turn: int | None = None
+    prompt: list[Message] = field(default_factory=list)
+    written: list[WrittenCall] = field(default_factory=list)  # the latest reply's calls that have no span yet
+    awaited: list[_Awaited] = field(default_factory=list)
+
+    def new_messages(self, prompt: list[Message]) -> list[Message]:
+        """Most tools repeat the whole conversation in each call, with the previous reply in a spelling of its own."""
+        shared = sum(1 for _ in takewhile(bool, map(operator.eq, self.prompt, prompt)))
+        added = prompt[shared:]
+        follows_reply = bool(added) and 0 < shared == len(self.prompt) and added[0].role == "assistant"
+        return added[follows_reply:]
+
+    def claim(self, tool: str | None, call_id: str | None) -> WrittenCall:
+        """The call of the latest reply that a tool's span ran."""
+        matches = [call for call in self.written if call_id and call.id == call_id]
+        for call in matches or [call for call in self.written if call.tool == tool]:
+            self.written.remove(call)
+            return call
+        return WrittenCall(call_id, tool, None)
+
+
 class _Trace:
     def __init__(self, spans: list[ForeignSpan], target: Target) -> None:
         self._spans, self._target, self._id = spans, target, spans[0].trace_id
         self._step = _step_of(spans)
         self._turns = target.turns_of(self._step, self._id)
-        self._positions: Counter[int] = Counter()
-        self._context: list[Message] = []
-        self._unseen: list[ToolCallRow] = []
+        self._positions: Counter[int | None] = Counter()
+        self._tree = SpanTree(spans)
+        # By the tool call that they run in. Late spans go on from the turns that the run has.
+        self._contexts: dict[str | None, _Context] = {None: _Context(0, self._turns - 1 if self._turns else None)}
 
-    def rows(self) -> list[SpanRow | DeliveryRow]:
-        rows: list[SpanRow | DeliveryRow] = []
+    def rows(self) -> list[ImportRow]:
+        rows: list[ImportRow] = []
         spans = [span for span in self._spans if not self._target.has_span(self._step, self._id, span.span_id)]
         if not self._target.has_rollout(self._step, self._id):
-            roots = (s for s in spans if s.parent_id is None and conventions.kind_of(s.attributes) == "other")
+            roots = (s for s in spans if s.parent_id is None and self._tree.kinds[s.span_id] == "other")
             root = next(roots, None)
             rows.append(self._trajectory(root))
             spans = [span for span in spans if span is not root]
@@ -107,9 +147,9 @@ class _Trace:
         row.metadata = raw.encode({"imported": source, **root.context})
         return row
 
-    def _rows_of(self, span: ForeignSpan) -> list[SpanRow | DeliveryRow]:
+    def _rows_of(self, span: ForeignSpan) -> list[ImportRow]:
         attributes, common = span.attributes, self._common(span)
-        match conventions.kind_of(attributes):
+        match self._tree.kinds[span.span_id]:
             case "turn":
                 return self._turn(span)
             case "tool":
@@ -125,39 +165,68 @@ class _Trace:
                 return [row]
         return [OtherSpanRow(**common)]
 
-    def _turn(self, span: ForeignSpan) -> list[SpanRow | DeliveryRow]:
-        """Most tools repeat the whole conversation in each call, and a turn keeps what is new."""
-        prompt, reply = (conventions.messages(span.attributes, direction) for direction in ("input", "output"))
-        shared = next(
-            (n for n, pair in enumerate(zip(self._context, prompt, strict=False)) if pair[0] != pair[1]), None
+    def _turn(self, span: ForeignSpan) -> list[ImportRow]:
+        attributes, views = self._tree.attributes(span), self._tree.views_of(span)
+        prompt, reply = (
+            max((conventions.messages(view.attributes, direction) for view in views), key=len)
+            for direction in ("input", "output")
         )
-        added = prompt[min(len(self._context), len(prompt)) if shared is None else shared :]
+        context = self._contexts.setdefault(self._tree.call_around(span), _Context(len(self._contexts)))
+        added = context.new_messages(prompt)
         row = TurnRow(
             **self._common(span),
             turn=self._turns,
-            prompt_tokens=as_number(int, first(span.attributes, conventions.INPUT_TOKENS)),
-            output_tokens=as_number(int, first(span.attributes, conventions.OUTPUT_TOKENS)),
-            prompt_text=storable("".join(f"{role}\n{text}\n" for role, text in added)) if prompt else None,
-            output_text="\n".join(text for _, text in reply) if reply else None,
+            context=context.number,
+            turns_back=0 if context.turn is None else self._turns - context.turn,
+            prompt_tokens=as_number(int, first(attributes, conventions.INPUT_TOKENS)),
+            output_tokens=as_number(int, first(attributes, conventions.OUTPUT_TOKENS)),
+            prompt_text=prompt_text([message[:2] for message in added]) if prompt else None,
+            output_text="\n".join(message.text for message in reply) if reply else None,
         )
-        # Without the prompt, nothing says that the model did not see a result.
-        seen = [call for call in self._unseen if not prompt or (call.result or "") in (row.prompt_text or "")]
-        self._turns, self._context = self._turns + 1, prompt + reply
-        self._unseen = []
-        return [row, *(DeliveryRow(trajectory_id=self._id, span_id=call.span_id, step=self._step) for call in seen)]
+        if prompt:
+            listed = [{"role": message.role, "content": message.text} for message in added]
+            row.metadata = raw.encode(span.context | {"messages": listed})
+        context.turn, context.prompt, self._turns = self._turns, prompt, self._turns + 1
+        context.written = [call for message in reply for call in message.calls]
+        return [row, *self._deliveries(context, Prompt(added) if prompt else None)]
+
+    def _deliveries(self, context: _Context, prompt: Prompt | None) -> list[DeliveryRow]:
+        """Without the prompt, nothing says that the model did not see a result."""
+        rows, awaited, context.awaited = [], context.awaited, []
+        for call in awaited:
+            row = call.row
+            if row.result is None and prompt:
+                row.result = prompt.answers.get(call.call_id or "")
+            shown = prompt.shown(row.result, call.call_id) if prompt and row.result else row.result
+            call.prompts_left -= 1
+            if shown is not None:
+                text = None if shown == row.result else shown
+                rows.append(DeliveryRow(trajectory_id=self._id, span_id=row.span_id, step=self._step, text=text))
+            elif call.prompts_left:
+                context.awaited.append(call)
+        return rows
 
     def _call(self, span: ForeignSpan) -> ToolCallRow:
-        row = ToolCallRow(
-            **self._common(span),
-            turn=self._turns - 1 if self._turns else None,
-            position=self._positions[self._turns],
-            tool=as_text(first(span.attributes, conventions.TOOL) or span.name),
-            arguments=as_text(first(span.attributes, conventions.ARGUMENTS)),
-            result=as_text(first(span.attributes, conventions.RESULT)),
+        attributes, common = self._tree.attributes(span), self._common(span)
+        inner = self._tree.views_of(span)[-1]
+        if span.error is None and inner.error is not None:  # A framework turns an MCP server's error into a result.
+            common |= {key: value for key, value in self._common(inner).items() if key in ("status", "error")}
+        context = self._contexts.get(self._tree.call_around(span), self._contexts[None])
+        tool, call_id = (
+            as_text(first(attributes, conventions.TOOL) or span.name),
+            first(attributes, conventions.CALL_ID),
         )
-        self._positions[self._turns] += 1
-        if row.result is not None:
-            self._unseen.append(row)
+        written = context.claim(tool, as_text(call_id))
+        row = ToolCallRow(
+            **common,
+            turn=context.turn,
+            position=self._positions[context.turn],
+            tool=tool,
+            arguments=as_text(first(attributes, conventions.ARGUMENTS)) or written.arguments,
+            result=as_text(first(attributes, conventions.RESULT)),
+        )
+        self._positions[context.turn] += 1
+        context.awaited.append(_Awaited(row, written.id or as_text(call_id)))
         return row
 
     def _common(self, span: ForeignSpan) -> dict[str, Any]:

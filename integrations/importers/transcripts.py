@@ -7,6 +7,7 @@ A tool's result can hold the same text, so all of this is inference. Under other
 import json
 import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 _OPEN_CALL, _CLOSE_CALL = "<tool_call>", "</tool_call>"
 _RESULTS_START = re.compile(r"\n?(?:user|tool)\n<tool_response>\n?")
@@ -14,6 +15,10 @@ _RESULTS_END = re.compile(r"\n?</tool_response>\n?assistant\n")
 _BETWEEN_RESULTS = re.compile(r"\n?</tool_response>\n?(?:(?:user|tool)\n)?<tool_response>\n?")
 _XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
 _XML_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>\n?")
+_NAME = re.compile(r'"name"\s*:\s*"([^"\\]{1,200})"')
+# What verl puts where it cut a result, for each `tool_response_truncate_side`.
+_TRUNCATED = re.compile(r"\A\(truncated\)\.\.\.|\.\.\.\(truncated\)(?:\.\.\.|\Z)")
+_DEFAULT_PLACEHOLDER = "[Compressed]"
 # How verl, from 0.5 on, tells the model that a call failed. The last is how most tools do.
 _FAILURES = {
     "Unknown function '": "unknown_tool",
@@ -31,6 +36,7 @@ class Call:
     status: str = "ok"
     error: str | None = None
     result: str | None = None
+    is_truncated: bool = False
 
 
 @dataclass
@@ -38,6 +44,11 @@ class Exchange:
     reply: str
     calls: list[Call] = field(default_factory=list)
     observation: str = ""  # all that follows the reply, up to the next one
+
+
+class Sequence(NamedTuple):
+    prompt: str  # all that comes before its first new reply
+    exchanges: list[Exchange]
 
 
 def split_response(response: str) -> list[Exchange]:
@@ -58,6 +69,58 @@ def split_response(response: str) -> list[Exchange]:
     if position < len(response) or not exchanges:
         exchanges.append(Exchange(response[position:], _calls_in(response[position:])))
     return exchanges
+
+
+def join_sequences(sequences: list[tuple[str, str]]) -> list[Sequence]:
+    """One rollout's prompts and responses, without the replies that a compression carried into the next response.
+
+    A sequence closes on a reply, so the answers to that reply's calls are only in the next one's carried part.
+    """
+    joined: list[Sequence] = []
+    previous: list[Exchange] = []
+    for prompt, response in sequences:
+        exchanges = split_response(response)
+        carried = exchanges[: _count_carried(previous, exchanges)]
+        if carried and not previous[-1].observation:
+            _take_answers(previous[-len(carried) :], carried)
+        prompt += "".join(old.reply + old.observation for old in carried)
+        joined.append(Sequence(prompt, exchanges[len(carried) :]))
+        previous = exchanges
+    for sequence in joined:
+        for call in (call for exchange in sequence.exchanges for call in exchange.calls):
+            _settle(call, is_last_sequence=sequence is joined[-1])
+    return joined
+
+
+def _count_carried(previous: list[Exchange], exchanges: list[Exchange]) -> int:
+    """How many of the previous sequence's last replies this one begins with. Each is followed by an observation."""
+    before = [exchange.reply for exchange in previous]
+    now = [exchange.reply for exchange in exchanges if exchange.observation]
+    return next(
+        (n for n in range(min(len(before), len(now)), 0, -1) if before[-n] == now[0] and before[-n:] == now[:n]), 0
+    )
+
+
+def _take_answers(originals: list[Exchange], copies: list[Exchange]) -> None:
+    """Text that has taken the place of an earlier result is a placeholder, and says nothing of the last calls."""
+    placeholders = {_DEFAULT_PLACEHOLDER} | {
+        copied.result
+        for original, copy in zip(originals[:-1], copies, strict=False)
+        for call, copied in zip(original.calls, copy.calls, strict=True)
+        if call.result != copied.result
+    }
+    pairs = zip(originals[-1].calls, copies[-1].calls, strict=True)
+    originals[-1].calls = [call if copied.result in placeholders else copied for call, copied in pairs]
+
+
+def _settle(call: Call, *, is_last_sequence: bool) -> None:
+    """A call is `ok` only if its result says so."""
+    if call.status == "malformed" and call.tool is None and (name := _NAME.search(call.arguments)):
+        call.tool = name[1]
+    elif call.status == "ok" and call.result is None and is_last_sequence:
+        call.status, call.error = "dropped", "The rollout ended on this call: it never ran, or its result did not fit."
+    elif call.status == "ok" and call.result is None:
+        call.status, call.error = "lost", "A compression took this call's result, so the dump does not say how it went."
 
 
 def _calls_in(reply: str) -> list[Call]:
@@ -91,7 +154,7 @@ def _hand_out(results: str, calls: list[Call]) -> None:
     parsed = [call for call in calls if call.status == "ok"]
     answers = _BETWEEN_RESULTS.split(results, maxsplit=len(parsed) - 1) if len(parsed) > 1 else [results]
     for call, result in zip(parsed, answers, strict=False):
-        call.result = result
+        call.result, call.is_truncated = result, bool(_TRUNCATED.search(result))
         if status := next((status for start, status in _FAILURES.items() if result.startswith(start)), None):
             call.status, call.error = status, result
     for call in parsed[len(answers) :]:

@@ -7,18 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from rollscope.integrations.importers.json_files import Entry
-from rollscope.integrations.importers.target import Target, derived_id
-from rollscope.integrations.importers.transcripts import Call, Exchange, split_response
-from rollscope.tracer import raw
-from rollscope.tracer.format.records import (
-    CompressionRow,
-    DeliveryRow,
-    RewardRow,
-    SpanRow,
-    ToolCallRow,
-    TrajectoryRow,
-    TurnRow,
-)
+from rollscope.integrations.importers.rows import Conversation, RolloutRows, root_row
+from rollscope.integrations.importers.target import ImportRow, Target, derived_id
+from rollscope.integrations.importers.transcripts import join_sequences
 from rollscope.tracer.operations import as_number
 from rollscope.tracer.text import storable
 
@@ -56,6 +47,7 @@ class DumpReader:
         self._rollouts: dict[str, tuple[_Identity, dict[int, Entry]]] = {}
         self._seen: Counter[str] = Counter()
         self.padding_rows = self.rows_of_other_kind = 0
+        self.bad_scores: list[int] = []  # the lines whose score is no number
 
     def add(self, entry: Entry) -> None:
         """Raises `ValueError` for a row that is no rollout."""
@@ -71,6 +63,8 @@ class DumpReader:
         if uid and _PADDING.fullmatch(uid[0]):
             self.padding_rows += 1
             return
+        if ("score" in row or "reward" in row) and _score_of(row) is None:
+            self.bad_scores.append(entry.line)
         identity = self._identify(row, uid)
         self._rollouts.setdefault(identity.trajectory_id, (identity, {}))[1][int(uid[3]) if uid else 0] = entry
 
@@ -125,7 +119,7 @@ def _score_of(row: dict[str, Any]) -> float | None:
     return score
 
 
-def _rows_of(identity: _Identity, entries: list[Entry], file: str) -> list[SpanRow | DeliveryRow]:
+def _rows_of(identity: _Identity, entries: list[Entry], file: str) -> list[ImportRow]:
     """`entries` are one rollout's sequences. It has several if its loop compressed the context."""
     last, trajectory_id = entries[-1].value, identity.trajectory_id
     extras = {key: value for key, value in last.items() if key not in _OWN_KEYS}
@@ -147,81 +141,14 @@ def _rows_of(identity: _Identity, entries: list[Entry], file: str) -> list[SpanR
         **{key: last[key] for key in ("uid", "request_id") if key in last},
         "reward_extra_info": extras,
     }
-    root = TrajectoryRow(
-        trajectory_id=trajectory_id,
-        span_id=derived_id(16, trajectory_id),
-        name="invoke_agent",
-        step=identity.step,
-        status="ok",
-        metadata=raw.encode(metadata),
-        validate=identity.validate,
-        group_id=identity.group_id,
-        rollout_n=identity.rollout_n,
-        agent="unknown",
-        end_reason="unknown",
-        reward=reward,
-    )
-    rows: list[SpanRow | DeliveryRow] = [root]
-    replies: list[str] = []
-    for entry in entries:
-        prompt, exchanges = _new_part(entry.value, replies)
-        if replies:
-            rows.append(
-                CompressionRow(**_child(root, "compress_context", len(replies)), turn=len(replies), kind="inferred")
-            )
+    columns = {name: getattr(identity, name) for name in ("step", "validate", "group_id", "rollout_n")}
+    rollout, conversation = RolloutRows(root_row(trajectory_id, metadata, reward=reward, **columns)), Conversation()
+    for prompt, exchanges in join_sequences([(entry.value["input"], entry.value["output"]) for entry in entries]):
+        if rollout.turns:
+            rollout.compression("inferred")
         for exchange in exchanges:
-            rows += _turn_rows(root, len(replies), prompt, exchange)
-            replies.append(exchange.reply)
+            rollout.turn(conversation, prompt_text=storable(prompt), output_text=storable(exchange.reply))
+            rollout.inferred_calls(conversation, exchange.calls)
             prompt = exchange.observation
-    if reward is not None:
-        rows.append(
-            RewardRow(**_child(root, "reward"), reward=reward, metadata=raw.encode(metadata["reward_extra_info"]))
-        )
-    return rows
-
-
-def _new_part(row: dict[str, Any], replies: list[str]) -> tuple[str, list[Exchange]]:
-    """After a sliding window, a response begins with the earlier replies again. Those are context, not new turns."""
-    exchanges = split_response(row["output"])
-    repeated = exchanges[: len(replies)]
-    if len(exchanges) > len(replies) and [exchange.reply for exchange in repeated] == replies:
-        return row["input"] + "".join(old.reply + old.observation for old in repeated), exchanges[len(replies) :]
-    return row["input"], exchanges
-
-
-def _turn_rows(root: TrajectoryRow, turn: int, prompt: str, exchange: Exchange) -> list[SpanRow | DeliveryRow]:
-    texts: dict[str, Any] = {"prompt_text": storable(prompt), "output_text": storable(exchange.reply)}
-    rows: list[SpanRow | DeliveryRow] = [TurnRow(**_child(root, "chat", turn), turn=turn, **texts)]
-    for position, call in enumerate(exchange.calls):
-        rows.append(row := _call_row(root, turn, position, call))
-        if call.result is not None:
-            rows.append(DeliveryRow(trajectory_id=root.trajectory_id, span_id=row.span_id, step=root.step))
-    return rows
-
-
-def _call_row(root: TrajectoryRow, turn: int, position: int, call: Call) -> ToolCallRow:
-    tool, error, result = (text and storable(text) for text in (call.tool, call.error, call.result))
-    row = ToolCallRow(
-        **_child(root, f"execute_tool {tool or ''}".strip(), turn, position), turn=turn, position=position
-    )
-    row.tool, row.arguments, row.result, row.status, row.error = (
-        tool,
-        storable(call.arguments),
-        result,
-        call.status,
-        error,
-    )
-    if call.status == "ok" and result is None:
-        row.metadata = raw.encode({"missing": "The dump ends before this call's result. It may not have run."})
-    return row
-
-
-def _child(root: TrajectoryRow, name: str, *place: int) -> dict[str, Any]:
-    return {
-        "trajectory_id": root.trajectory_id,
-        "span_id": derived_id(16, root.trajectory_id, name, place),
-        "parent_span_id": root.span_id,
-        "name": name,
-        "step": root.step,
-        "status": "ok",
-    }
+    rollout.reward(extras)
+    return rollout.rows
