@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollscope.maintenance.payload import payload_bytes
-from rollscope.maintenance.rewriting import ROLLOUT_TABLES, Batch, drop_blobs, sole_pruner, strip_rollouts
+from rollscope.maintenance.rewriting import ROLLOUT_TABLES, Batch, UpdateKey, drop_blobs, sole_pruner, strip_rollouts
 from rollscope.maintenance.unused_blobs import BlobLedger
 from rollscope.queries.store import Store
 from rollscope.queries.store.discovery import find_runs
@@ -33,8 +33,7 @@ BATCH_ROLLOUTS = 5000
 class _Rollout:
     trajectory_id: str
     step: Step
-    group_id: str | None
-    rollout_n: int | None
+    updates: list[UpdateKey]
     pruned: bool
     flag: str | None  # the kind of a finding that keeps it whole
 
@@ -47,6 +46,7 @@ class Plan:
     steps: list[Step] = field(default_factory=list)
     rollouts: int = 0
     flagged: Counter[str] = field(default_factory=Counter)  # the rollouts that stay, by the kind of their finding
+    damaged: set[Path] = field(default_factory=set)  # the files whose steps stay whole
     blobs: dict[Path, set[str]] = field(default_factory=dict)  # digests, by file
     freed_bytes: float = 0  # an estimate
     batches: list[Batch] = field(default_factory=list)
@@ -65,7 +65,7 @@ class Plan:
         batch = self.batches[-1]
         batch.steps.add(step)
         batch.trajectories.update(rollout.trajectory_id for rollout in healthy)
-        batch.updates.update((rollout.group_id, rollout.rollout_n) for rollout in healthy)
+        batch.updates.update(update for rollout in healthy for update in rollout.updates)
         for name, count in due.items():
             batch.segments.setdefault(name, {})[str(step)] = count
             self.freed_bytes += (count - segments[name].done(step)) * segments[name].bytes_per_rollout
@@ -77,7 +77,7 @@ class Pruner:
     """Planning again reads only the steps that have changed."""
 
     def __init__(self, store: Store, *, keep_steps: int = 0, ignored_findings: Collection[str] = ()) -> None:
-        self._store, self._keep_steps = store, keep_steps
+        self._store, self._keep_steps = store.attempt("all"), keep_steps
         self._ignored = " ".join(ignored_findings)
 
     def plan(self, wanted_bytes: float = math.inf) -> list[Plan]:
@@ -101,18 +101,19 @@ class Pruner:
 
     def _plan_run(self, run: str, wanted_bytes: float) -> Plan:
         follower, plan = self._store.runs[run], Plan(run)
-        # A job that starts over, or resumes from an early checkpoint, has lower steps than the one before it.
-        started_at = max((status.started_at for status in follower.writers.values()), default=0.0)
-        latest = follower.index.steps_of({name for name, s in follower.writers.items() if s.heard_at >= started_at})
-        steps = sorted(self._store.step_versions(run), key=lambda step: (step is not None, step in latest, step))
+        abandoned = follower.abandoned_steps()
+        steps = sorted(self._store.step_versions(run), key=lambda step: (step is not None, step not in abandoned, step))
         is_live = any(follower.state_of(writer) in ("alive", "silent") for writer in follower.writers)
-        numbered = [step for step in steps if step is not None]
+        numbered = [step for step in steps if step is not None and step not in abandoned]
         kept = set(numbered[::-1][: max(self._keep_steps, LIVE_STEPS * is_live)])
 
         blobs = BlobLedger(self._store, run)
         open_segment = functools.cache(lambda name: _Segment(follower.directory.sealed(name)))
         unsealed = follower.unsealed_trajectories()
         for step, rollouts in self._rollouts(run, [step for step in steps if step not in kept]):
+            if damaged := self._damage_in(run, step):  # Its findings are unknown, so nothing of it may go.
+                plan.damaged.update(damaged)
+                continue
             healthy = [r for r in rollouts if r.flag is None and (r.pruned or r.trajectory_id not in unsealed)]
             holders = follower.index.select([step]).update_segments & follower.sealed.keys()
             plan.add_step(step, healthy, {name: open_segment(name) for name in holders})
@@ -122,6 +123,10 @@ class Pruner:
                 break
         plan.blobs, plan.freed_bytes = blobs.unused, plan.freed_bytes + blobs.unused_bytes
         return plan
+
+    def _damage_in(self, run: str, step: Step) -> list[Path]:
+        self._store.verify(run=run, steps=[step])
+        return self._store.damaged_files(run, [step])
 
     def _rollouts(self, run: str, steps: list[Step]) -> Iterator[tuple[Step, list[_Rollout]]]:
         """A few steps at a time, so that a plan reads no further than it has to."""
@@ -136,7 +141,7 @@ class Pruner:
 def size_of(directory: Path) -> int:
     """The bytes in the files of the runs there, journals included."""
     size = 0
-    for parent, _, names in chain(*(os.walk(run.path) for run in find_runs(directory).values())):
+    for parent, _, names in chain(*(os.walk(run.path) for run in find_runs(directory).runs.values())):
         for name in names:
             with suppress(FileNotFoundError):  # a journal that was sealed just now
                 size += os.lstat(f"{parent}/{name}").st_size
@@ -149,10 +154,16 @@ class _Segment:
     def __init__(self, folder: Path) -> None:
         self._sealed = SealedSegment(folder)
         self._trajectories = {name for part in self._sealed.contents.steps for name in part.trajectories}
-        self._groups = {name for part in self._sealed.contents.steps for name in part.updated_groups}
+        writer = folder.name.rpartition("-")[0]
+        self._updates = {
+            (writer, part.step, name) for part in self._sealed.contents.steps for name in part.updated_groups
+        }
 
     def count(self, rollouts: list[_Rollout]) -> int:
-        return sum(r.trajectory_id in self._trajectories or r.group_id in self._groups for r in rollouts)
+        return sum(
+            r.trajectory_id in self._trajectories or any(key[:3] in self._updates for key in r.updates)
+            for r in rollouts
+        )
 
     def done(self, step: Step) -> int:
         return self._sealed.contents.pruned.get(str(step), 0)

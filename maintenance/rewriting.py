@@ -27,8 +27,10 @@ from rollscope.tracer.format.sealed import SealedSegment
 _FIRST = ("trajectories", "turns", "deliveries")
 ROLLOUT_TABLES = (
     *_FIRST,
-    *(table for table in TABLES if table not in (*_FIRST, "batches", "blobs", "metrics", "phases")),
+    *(table for table in TABLES if table not in (*_FIRST, "batches", "blobs", "labels", "metrics", "phases")),
 )
+# An update's writer, step, group id, rollout number and time.
+UpdateKey = tuple[str, int | None, str, int, int]
 
 
 @dataclass
@@ -37,7 +39,7 @@ class Batch:
 
     steps: set[int | None] = field(default_factory=set)
     trajectories: set[str] = field(default_factory=set)
-    updates: set[tuple[str | None, int | None]] = field(default_factory=set)  # the same rollouts, by group and number
+    updates: set[UpdateKey] = field(default_factory=set)  # those that are about these rollouts
     segments: dict[SegmentId, dict[str, int]] = field(default_factory=dict)  # with news for `Contents.pruned`
 
 
@@ -65,7 +67,11 @@ def strip_rollouts(run: RunDirectory, batch: Batch) -> None:
 
     def without_payload(name: str, table: pa.Table) -> pa.Table:
         if name == "updates":
-            keys = zip(table["group_id"].to_pylist(), table["rollout_n"].to_pylist(), strict=True)
+            columns = [
+                *table.select(["writer", "step", "group_id", "rollout_n"]).columns,
+                table["recorded_at"].cast(pa.int64()),
+            ]
+            keys = zip(*(column.to_pylist() for column in columns), strict=True)
             return strip(name, table, pa.array([key in batch.updates for key in keys], pa.bool_()))
         return strip(name, table, pc.is_in(table["trajectory_id"], trajectories))
 

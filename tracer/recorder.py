@@ -144,10 +144,12 @@ class Recorder:
         logprobs: Iterable[float] | None = None,
         rollout_logprobs: Iterable[float] | None = None,
         reward: float | None = None,
+        trajectory_id: str | None = None,
     ) -> None:
         """Record what the trainer made of a sequence: its advantages, and its own logprobs beside the engine's.
 
         Any process can do this. It is about the latest rollout with this `group_id` and `rollout_n`, up to `step`.
+        Where a later one may have started by then, `trajectory_id` says which.
         """
         from rollscope.tracer.tokens.updates import encode_update
 
@@ -155,6 +157,7 @@ class Recorder:
             row = encode_update(response_mask, advantages, logprobs, rollout_logprobs)
             row.step, row.reward = as_number(int, step), as_number(float, reward)
             row.group_id, row.rollout_n, row.sequence = storable(str(group_id)), int(rollout_n), int(sequence)
+            row.trajectory_id = None if trajectory_id is None else storable(str(trajectory_id))
             self.write(row)
 
     def discard(self, fate: Fate, *, step: int | None, group_id: str, rollout_n: int) -> None:

@@ -191,6 +191,7 @@ def _describe(plan: Plan) -> list[str]:
     if plan.blobs:
         going.append(f"{sum(map(len, plan.blobs.values())):,} pieces of images and arrays")
     lines = [f"drop {' and '.join(going)}, about {_bytes(plan.freed_bytes)}" if going else "nothing to drop"]
+    lines += [f"keep the steps of {one_line(str(path))} whole, as it is damaged" for path in sorted(plan.damaged)]
     if plan.flagged:
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in plan.flagged.most_common())
         lines.append(f"keep {plan.flagged.total():,} rollouts whole for their findings: {kinds}")

@@ -16,6 +16,7 @@ from rollscope.queries.conversation.vocabularies import load_vocabulary
 from rollscope.queries.export.masks import masks_of_step
 from rollscope.queries.export.selection import selected_rollouts
 from rollscope.queries.export.steps import Batch, Flag, RolloutFigures, flags, rollout_figures, turn_texts
+from rollscope.queries.reports.overview import StepPoint, step_point
 
 MAX_FLAGGED = 50
 MAX_TOOLS = 20  # Each one adds charts.
@@ -23,6 +24,13 @@ TRANSCRIPT_CHARACTERS = 20_000
 
 _FIGURES = ("trajectory_id", "group_id", "rollout_n", "status", "end_reason", "reward", "advantage", "turns", "seconds")
 COLUMNS = ["step", *_FIGURES, "tool_calls", "findings", "details", "transcript"]
+# W&B's name for each field of a `StepPoint`.
+_METRICS = {
+    **{name: name for name in ("rollouts", "failed_rollout_share", "failed_call_share")},
+    **{f"{name}_mean": name for name in ("reward", "turns", "output_tokens", "compressions", "tool_calls")},
+    "seconds_mean": "rollout_seconds",
+    "seconds_max": "slowest_seconds",
+}
 _NEVER_RAN = ("malformed", "unknown_tool", "dropped")
 
 
@@ -67,7 +75,7 @@ def report_step(store: Store, run: str, batch: Batch, plan: Plan, samples: int) 
         ]
 
     return StepReport(
-        _metrics(list(rollouts.values()), found),
+        _metrics(step_point(store, run, batch.step, batch.validate), list(rollouts.values()), found),
         {name: [row(rollouts[member]) for member in ids] for name, ids in members.items() if ids},
         Counter(name for rollout in rollouts.values() for name in rollout.lost_calls),
     )
@@ -83,19 +91,12 @@ def _spread_over_kinds(found: list[Flag]) -> list[str]:
     return list(dict.fromkeys(trajectory_id for *_, trajectory_id in sorted(ranked)))[:MAX_FLAGGED]
 
 
-def _metrics(rollouts: list[RolloutFigures], found: list[Flag]) -> dict[str, float]:
+def _metrics(point: StepPoint | None, rollouts: list[RolloutFigures], found: list[Flag]) -> dict[str, float]:
+    if point is None:
+        return {}
     calls = [call for rollout in rollouts for call in rollout.calls]
-    metrics: dict[str, float | None] = {
-        "rollouts": len(rollouts),
-        "failed_rollout_share": _mean(rollout.status != "ok" for rollout in rollouts),
-        "tool_calls_mean": _mean(len(rollout.calls) for rollout in rollouts),
-        "failed_call_share": _mean(call["status"] != "ok" for call in calls),
-        "seconds_max": _quantile((rollout.seconds for rollout in rollouts), 1),
-    }
-    for name in ("reward", "turns", "output_tokens", "compressions", "seconds"):
-        metrics[f"{name}_mean"] = _mean(getattr(rollout, name) for rollout in rollouts)
-    for reason, count in Counter(rollout.end_reason or "unknown" for rollout in rollouts).items():
-        metrics[f"end_reason/{reason}"] = count / len(rollouts)
+    metrics: dict[str, float | None] = {name: getattr(point, field) for name, field in _METRICS.items()}
+    metrics |= {f"end_reason/{reason}": count / point.rollouts for reason, count in point.end_reasons.items()}
     for flag in found:
         metrics[f"findings/{flag.kind}"] = (metrics.get(f"findings/{flag.kind}") or 0) + flag.count
 
@@ -105,7 +106,7 @@ def _metrics(rollouts: list[RolloutFigures], found: list[Flag]) -> dict[str, flo
             by_tool[call["tool"]].append(call)
     for tool, own in sorted(by_tool.items(), key=lambda item: -len(item[1]))[:MAX_TOOLS]:
         metrics[f"tools/{tool}/calls"] = len(own)
-        metrics[f"tools/{tool}/failed_share"] = _mean(call["status"] != "ok" for call in own)
+        metrics[f"tools/{tool}/failed_share"] = sum(call["status"] != "ok" for call in own) / len(own)
         for name, share in (("p50", 0.5), ("p99", 0.99)):
             metrics[f"tools/{tool}/seconds_{name}"] = _quantile((call["seconds"] for call in own), share)
     return {name: value for name, value in metrics.items() if value is not None}
@@ -113,11 +114,6 @@ def _metrics(rollouts: list[RolloutFigures], found: list[Flag]) -> dict[str, flo
 
 def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if _finite(value) is not None]
-    return float(np.mean(known)) if known else None  # type: ignore[arg-type]
 
 
 def _quantile(values: Iterable[float | None], share: float) -> float | None:

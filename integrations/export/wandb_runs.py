@@ -67,8 +67,8 @@ class WandbExport:
             version = (store.step_versions(run), is_quiet, is_last)
             for batch in batches(store, run) if version != self._versions.get(run) else ():
                 is_ready = not batch.running and (batch.is_over or is_quiet or is_last)
-                # A job that resumes from a checkpoint adds rollouts to a step, which is then logged again.
-                key = key_of(batch.step, batch.validate, batch.rollouts)
+                # A step that a resumed job redoes is logged again.
+                key = key_of(batch.step, batch.validate, batch.rollouts, *[batch.job] * (batch.job > 1))
                 if is_ready and self._plan.selection.has_step(batch.step) and key not in self._logged[run]:
                     self._log_step(store, run, batch)
                     self._note(run, key)

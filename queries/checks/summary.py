@@ -123,6 +123,7 @@ def findings_of_kind(store: Store, run: str, kind: str, steps: Iterable[Step]) -
 
 def findings_of_rollout(store: Store, replay: Replay, *, patience: float | None = None) -> Answers[Finding]:
     """Those of its whole step are kept, since the next rollout to be opened is likely a neighbour."""
+    store = store.holding(replay.trajectory_id)
 
     def compute(batch: list[Step]) -> list[tuple[Step, Finding]]:
         return [(finding.step, finding) for finding in sorted(stream_findings(store, replay.run, batch), key=_order)]

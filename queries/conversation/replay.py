@@ -180,6 +180,7 @@ class Replay:
 
 
 def load_replay(store: Store, trajectory_id: str) -> Replay | None:
+    store = store.holding(trajectory_id)
     replay = next(iter(store.fetch("conversation/trajectory", Replay, id=trajectory_id)), None)
     if replay is None:
         return None
@@ -205,7 +206,9 @@ def add_conversations(store: Store, replays: list[Replay]) -> None:
 
 def ids_starting_with(store: Store, prefix: str) -> list[str]:
     """The first few."""
-    return [row["trajectory_id"] for row in store.fetch("conversation/ids_starting", dict, prefix=prefix)]
+    return [
+        row["trajectory_id"] for row in store.attempt("all").fetch("conversation/ids_starting", dict, prefix=prefix)
+    ]
 
 
 def as_json(replay: Replay) -> str:

@@ -37,7 +37,7 @@ def search(store: Store, run: str, steps: list[Step], text: str) -> list[Hit]:
 
 def _spelled_turns(store: Store, run: str, steps: list[Step]) -> Iterator[tuple[str, int, str]]:
     """A run stores tokens and not their text, so each turn is spelled out again."""
-    with store.scoped(run=run, steps=steps) as cursor:
+    with store.scoped(run=run, steps=steps, line=store.line) as cursor:
         for batch in cursor.sql(read_sql("conversation/search_tokens")).to_arrow_reader(TURNS_AT_ONCE):
             for digest in batch["tokenizer"].unique():
                 if speller := load_speller(store, run, digest.as_py()):

@@ -14,6 +14,7 @@ class Batch:
 
     step: int | None
     validate: bool
+    job: int
     rollouts: int
     running: int
     is_over: bool  # The trainer has moved on, so that no more will start.
@@ -36,9 +37,7 @@ class RolloutFigures:
     advantage: float | None
     seconds: float | None
     turns: int
-    output_tokens: int | None
     calls: list[CallFigures]
-    compressions: int
     lost_calls: list[str]  # the names of the spans that never ended
 
 

@@ -29,6 +29,9 @@ class StepProgress:
 
 @dataclass(frozen=True)
 class _TimedProgress(StepProgress):
+    job: int
+    is_announced: bool
+    lost: int
     latest_start: float
 
 
@@ -47,6 +50,12 @@ class StepPoint:
     compressions: float
     seconds: float | None  # from the first start to the last end
     end_reasons: dict[str, int]
+    tool_calls: float
+    failed_rollout_share: float
+    rollout_seconds: float | None
+    slowest_seconds: float | None
+    # Some of its rollouts still run, or never ended. Its means then mislead, as the short rollouts end first.
+    is_partial: bool
 
 
 @dataclass(frozen=True)
@@ -86,16 +95,17 @@ def progress_of(store: Store, run: str, steps: Iterable[Step]) -> list[StepProgr
 
 def step_progress(store: Store, run: str) -> list[StepProgress]:
     """The steps that have rollouts running, and the one that started last."""
-    # A job that resumed from an earlier checkpoint is not at the highest step, but its journals tell where it is.
+    # In asynchronous training an early step can still have rollouts running, and those are in a journal.
     unsealed = [row["step"] for row in store.fetch("reports/overview/unsealed_steps", dict, run=run)]
     steps = progress_of(store, run, unsealed + newest_first(store.step_versions(run))[:2])
     return [step for step in steps if step.running or step is steps[-1]]
 
 
 def unfinished_steps(store: Store, run: str) -> set[tuple[int | None, bool]]:
-    """As `(step, validate)`. Their means would mislead, as the short rollouts end first."""
-    steps = step_progress(store, run) if is_recording(store, run) else []
-    return {(step.step, step.validate) for step in steps if step.finished < step.expected}
+    """As `(step, validate)`: those under way, or that the job's end cut short. See `StepPoint.is_partial`."""
+    latest = [step.step for step in step_progress(store, run)]
+    timed = fetch_by_step(store, run, "reports/overview/progress", _TimedProgress, steps=latest).rows
+    return {(step.step, step.validate) for step in timed if step.finished - step.lost < step.expected}
 
 
 def step_curves(store: Store, run: str) -> list[StepPoint]:
@@ -103,7 +113,8 @@ def step_curves(store: Store, run: str) -> list[StepPoint]:
 
 
 def curves_so_far(store: Store, run: str, patience: float | None) -> Answers[StepPoint]:
-    return fetch_by_step(store, run, "reports/overview/curves", StepPoint, patience=patience)
+    numbered = store.step_versions(run).keys() - {None}
+    return fetch_by_step(store, run, "reports/overview/curves", StepPoint, steps=numbered, patience=patience)
 
 
 def reward_components(store: Store, run: str, *, patience: float | None = None) -> Answers[RewardComponent]:

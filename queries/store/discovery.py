@@ -1,6 +1,7 @@
 """Finds the runs in a directory that the user named."""
 
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 from rollscope.tracer.format.layout import RunDirectory, RunError
@@ -12,17 +13,27 @@ MAX_FOLDERS = 20_000
 _HINT = "Give the directory of +rollscope.dir (by default ./rollscope-runs), or one run inside it."
 
 
-def find_runs(directory: Path) -> dict[str, RunDirectory]:
-    """Runs by name, which is `<project>/<experiment>`, or the whole path where two would share that."""
+@dataclass(frozen=True)
+class Found:
+    """By name, which is `<project>/<experiment>`, or the whole path where two runs would share that."""
+
+    runs: dict[str, RunDirectory]
+    unreadable: dict[str, str]  # with the reason
+
+
+def find_runs(directory: Path, *, may_be_empty: bool = False) -> Found:
+    """Raises `RunError` unless there is a run that can be read. One that cannot be does not hide the others."""
     try:
         if directory.is_file():
             from rollscope.queries.store.duckdb_file import unpack
 
             directory = unpack(directory)
+        if may_be_empty and not directory.exists():
+            return Found({}, {})
         if not directory.is_dir():
             raise RunError(f"{directory} {'is not a directory' if directory.exists() else 'does not exist'}. {_HINT}")
         paths = _run_paths(directory.resolve())
-        if not paths:
+        if not (paths or may_be_empty):
             problem = "holds no rollscope run (no run.json)" if any(directory.iterdir()) else "is empty"
             raise RunError(f"{directory} {problem}. {_HINT}")
     except OSError as error:
@@ -30,10 +41,17 @@ def find_runs(directory: Path) -> dict[str, RunDirectory]:
 
     names = {path: f"{path.parent.name}/{path.name}" for path in paths}
     uses = Counter(names.values())
-    runs = {name if uses[name] == 1 else str(path): RunDirectory(path) for path, name in names.items()}
-    for run in runs.values():
-        run.check_format()
-    return runs
+    found = Found({}, {})
+    for path, short_name in names.items():
+        name = short_name if uses[short_name] == 1 else str(path)
+        try:
+            RunDirectory(path).check_format()
+            found.runs[name] = RunDirectory(path)
+        except RunError as error:
+            found.unreadable[name] = str(error)
+    if found.unreadable and not found.runs:
+        raise RunError(next(iter(found.unreadable.values())))
+    return found
 
 
 def _run_paths(root: Path) -> list[Path]:

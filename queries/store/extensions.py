@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import duckdb
 
@@ -12,10 +13,10 @@ Runs = Mapping[str, RunFollower]
 
 @dataclass(frozen=True)
 class Views:
-    """`runs` returns the store's runs as they are when it is called. It is None in a file that is being exported."""
+    """`define` is also given the `Store`, or None in a file that is being exported."""
 
     words: tuple[str, ...]  # A query of ours needs these views if its text has one of the words.
-    define: Callable[[duckdb.DuckDBPyConnection, Callable[[], Runs] | None], object]
+    define: Callable[[duckdb.DuckDBPyConnection, Any], object]
     refresh: Callable[[duckdb.DuckDBPyConnection, Runs], object] | None = None  # on each refresh, once defined
 
 

@@ -1,20 +1,24 @@
 """Follows one run on disk, reading each byte once. It takes no lock, so it cannot hold up a writer."""
 
+import hashlib
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 import msgspec
 import pyarrow as pa
 
+from rollscope.queries.store.jobs import Job, WriterSteps, find_jobs
 from rollscope.queries.store.step_index import Step, StepIndex
 from rollscope.tracer.format.contents import StepContents, contents_of
 from rollscope.tracer.format.frames import READ_BYTES, SegmentReader
 from rollscope.tracer.format.layout import RunDirectory, SegmentId
-from rollscope.tracer.format.records import Row, SpanRow
+from rollscope.tracer.format.records import Row, SpanRow, UpdateRow
 from rollscope.tracer.format.sealed import SealedSegment
 from rollscope.tracer.format.status import WriterStatus
 from rollscope.tracer.format.tables import to_tables
@@ -24,6 +28,8 @@ from rollscope.tracer.stuck.diagnosis import SILENT_AFTER
 LOST_AFTER = 600.0
 # A status file's own time stands in for its writer's clock, up to this far off. Beyond it, the run was copied.
 MAX_CLOCK_ERROR = 3600.0
+
+EXPORTED_STEPS_FILE = "steps.json"
 
 WriterState = Literal["alive", "silent", "exited", "lost"]
 
@@ -36,7 +42,7 @@ class Changes:
     newly_sealed: list[SegmentId] = field(default_factory=list)  # of those whose journal was being read
     new_rows: dict[SegmentId, Tables] = field(default_factory=dict)
     open_rows: dict[SegmentId, Tables] = field(default_factory=dict)  # all of a segment's, if any has changed
-    has_new_files: bool = False
+    has_new_sources: bool = False  # other files to read, or other jobs for their rows
 
 
 @dataclass
@@ -46,6 +52,8 @@ class _Tail:
     is_complete: bool = False
     open_spans: set[tuple[Step, str, str]] = field(default_factory=set)  # with their ids and statuses
     trajectories: set[str] = field(default_factory=set)
+    rows_of: Counter[Step] = field(default_factory=Counter)
+    updates_of: Counter[str] = field(default_factory=Counter)  # by group
 
 
 class RunFollower:
@@ -59,6 +67,11 @@ class RunFollower:
         self._polled_at = 0.0
         self._tails: dict[SegmentId, _Tail] = {}
         self._prune_log = self._read_prune_log()
+        self.jobs: list[Job] = []
+        # An export of a part of a run notes the steps of the whole, so that the same rollouts stay superseded.
+        with suppress(OSError, ValueError):
+            noted = (directory.path / EXPORTED_STEPS_FILE).read_bytes()
+            self.index.writer_steps |= msgspec.json.decode(noted, type=dict[str, WriterSteps])
 
     def poll(self) -> Changes:
         # The order matters. A writer says `exited` after its last record, and a segment is sealed before its journal
@@ -81,7 +94,42 @@ class RunFollower:
             rows = tail.reader.open_rows(lost=writer_is_gone) if is_newest else []
             if self._replace_open_spans(segment, rows):
                 changes.open_rows[segment] = self._note_rows(segment, rows, changes_steps=False)
+        changes.has_new_sources |= self._update_jobs()
         return changes
+
+    def abandoned_job_of(self, trajectory_id: str) -> int | None:
+        """The job that recorded this rollout, if the rollout is superseded."""
+        step = self.index.step_of.get(trajectory_id)
+        for job in self.jobs:
+            if step in job.superseded_steps:
+                own = (segment for segment in self.index.segments_of(step) if segment.writer in job.writers)
+                if any(self._holds(segment, trajectory_id) for segment in own):
+                    return job.number
+            elif step in job.superseded_validation and trajectory_id in self.superseded_validation_ids(job):
+                return job.number
+        return None
+
+    def superseded_validation_ids(self, job: Job) -> set[str]:
+        known = self.index.validation_ids
+        return set().union(*(known.get((w, step), ()) for w in job.writers for step in job.superseded_validation))
+
+    def abandoned_steps(self) -> set[int]:
+        """Those of which every row is superseded."""
+        standing = {step for job in self.jobs for step in job.steps.recorded - job.superseded_steps}
+        return {step for job in self.jobs for step in job.superseded_steps} - standing
+
+    def verify(self, segments: Iterable[SegmentId]) -> bool:
+        """Read these segments' files through, and leave out the damaged ones. Returns whether it found any."""
+        damaged = [self.sealed[name] for name in segments if name in self.sealed and self.sealed[name].verify()]
+        for segment in damaged:
+            self.index.touch(segment.contents.steps)
+        return bool(damaged)
+
+    def damaged_files(self, steps: Collection[Step] | None = None) -> list[Path]:
+        """Those that are cut off or gone, and those in which a query or `verify` has met damage."""
+        names = self.sealed.keys() if steps is None else self.index.select(steps).update_segments & self.sealed.keys()
+        segments = [self.sealed[name] for name in sorted(names)]
+        return [sealed.folder / name for sealed in segments for name in sealed.damaged_names()]
 
     def unsealed_trajectories(self) -> set[str]:
         """Those that have a row in a journal."""
@@ -91,6 +139,25 @@ class RunFollower:
         """The steps in each writer's newest segment, which is where its lost spans are."""
         newest = dict(sorted([*self.sealed, *self._tails]))
         return self.index.steps_in({SegmentId(writer, newest[writer]) for writer in writers if writer in newest})
+
+    def stamp_of(self, step: Step) -> str:
+        """A digest of all that the step's rows are read from."""
+        chosen, parts = self.index.select([step]), list[object]()
+        for name in sorted(chosen.update_segments | chosen.candidate_segments):
+            if name in self.sealed:
+                parts.append((name, sorted(self.sealed[name].missing_rows)))
+            else:  # A journal grows with other steps' rows too, and those change nothing here.
+                tail = self._tails[name]
+                parts.append(
+                    (name, tail.rows_of[step], sorted(span[1:] for span in tail.open_spans if span[0] == step))
+                )
+        late_updates = sum(
+            tail.updates_of[group] for tail in self._tails.values() for group in chosen.groups_trained_outside
+        )
+        jobs = [(step in job.superseded_steps, step in job.superseded_validation) for job in self.jobs]
+        standing = [(number, flags) for number, flags in enumerate(jobs) if any(flags)]
+        parts += [late_updates, standing, self._prune_log.split().count(str(step))]
+        return hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()
 
     def last_activity(self) -> float:
         return max((status.heard_at for status in self.writers.values()), default=self._created_at)
@@ -140,6 +207,28 @@ class RunFollower:
         last_seen = ours.updated_at - self.clock_errors[writer]
         return any(other.started_at - self.clock_errors[name] > last_seen for name, other in self.writers.items())
 
+    def _update_jobs(self) -> bool:
+        """Returns whether any row's job has changed, or whether it is superseded."""
+
+        def placings(jobs: list[Job]) -> set[tuple[int, str, object]]:
+            return {
+                (job.number, kind, value)
+                for job in jobs
+                for kind in ("writers", "superseded_steps", "superseded_validation")
+                for value in getattr(job, kind)
+            }
+
+        running = [writer for writer in self.writers if self.state_of(writer) in ("alive", "silent")]
+        before, self.jobs = self.jobs, find_jobs(self.writers, running, self.index.writer_steps)
+        changed = placings(before) ^ placings(self.jobs)
+        self.index.touch(StepContents(step) for step in self.index.versions.keys() & {value for *_, value in changed})
+        return bool(changed)
+
+    def _holds(self, segment: SegmentId, trajectory_id: str) -> bool:
+        if segment in self.sealed:
+            return any(trajectory_id in part.trajectories for part in self.sealed[segment].contents.steps)
+        return trajectory_id in self._tails[segment].trajectories
+
     def _read_writers(self) -> None:
         now = time.time()
         for writer in self.directory.writers():
@@ -181,6 +270,8 @@ class RunFollower:
         self._tails[segment].trajectories.update(*(step.trajectories for step in steps))
         self.index.add(segment, steps)
         if changes_steps:
+            self._tails[segment].rows_of.update(getattr(row, "step", None) for row in rows)
+            self._tails[segment].updates_of.update(row.group_id for row in rows if isinstance(row, UpdateRow))
             self.index.touch(steps)
         return tables
 
@@ -195,9 +286,9 @@ class RunFollower:
 
     def _adopt_sealed(self, segment: SegmentId, changes: Changes) -> None:
         sealed = self.sealed[segment] = SealedSegment(self.directory.sealed(segment))
-        self.index.add(segment, sealed.contents.steps)
+        self.index.add(segment, sealed.contents.steps, is_of_job=sealed.contents.rows.keys() != {"labels"})
         self.index.touch(sealed.contents.steps)
-        changes.has_new_files = True
+        changes.has_new_sources = True
         if segment in self._tails:
             self._replace_open_spans(segment, [])
             del self._tails[segment]

@@ -3,8 +3,10 @@
 import functools
 import glob
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import pyarrow as pa
 
@@ -27,13 +29,27 @@ _TYPES = {
 _PATTERN = re.compile(r"[*?\[]")
 
 
+# Small runs are read in one scan, since DuckDB would spend longer on planning one for each.
+POOLED_SEGMENTS = 16
+
+# Which rollouts count: those that no later job has superseded, all of them, or those of the job with this number.
+Line = Literal["surviving", "all"] | int
+# Beside the tables, the rollouts that the scope's updates may be about.
+CANDIDATES = "candidates"
+SOURCES = (*TABLES, CANDIDATES)
+
+
 @dataclass(frozen=True)
 class Scope:
     """The part of the runs that a query sees. None leaves it open, and a trajectory stands for its whole step."""
 
-    run: str | None = None
+    run: str | Collection[str] | None = None
     steps: Collection[Step] | None = None
     trajectory_id: str | None = None
+    line: Line = "all"
+
+    def has_run(self, name: str) -> bool:
+        return self.run is None or name in ([self.run] if isinstance(self.run, str) else self.run)
 
     def select(self, follower: RunFollower) -> Selection | None:
         index, steps = follower.index, self.steps
@@ -44,24 +60,91 @@ class Scope:
 
 
 def sources(runs: Mapping[str, RunFollower], scope: Scope) -> dict[str, str]:
-    """A SELECT for each table."""
-    selections = {name: scope.select(follower) for name, follower in runs.items() if scope.run in (None, name)}
-    found = {}
-    for table in TABLES:
-        conditions = {name: _condition(table, selection) for name, selection in selections.items()}
-        wanted = " OR ".join(f"(run = {literal(name)} AND {condition})" for name, condition in conditions.items())
-        parts = [f"SELECT * EXCLUDE (segment, is_open) FROM live.{table} WHERE {wanted or 'false'}"]
-        for name, selection in selections.items():
-            if files := _files(runs[name], table, selection):
-                # An experiment called "lr=1e-4[b]" must be taken neither for a Hive partition nor for a pattern.
-                paths = _list(glob.escape(path) if _PATTERN.search(path) else path for path in files)
-                parts.append(
-                    f"SELECT {literal(name)} AS run, * "
-                    f"FROM read_parquet([{paths}], hive_partitioning = false, schema = {_file_schema(table)}) "
-                    f"WHERE {conditions[name]}"
-                )
-        found[table] = " UNION ALL ".join(parts)
-    return found
+    """A SELECT for each table. Its rows also have `run`, `job` and `superseded`."""
+    chosen = (_RunSource(name, follower, scope) for name, follower in runs.items() if scope.has_run(name))
+    parts = [part for part in chosen if part.selection is None or part.selection.steps]
+    return {source: _union(source, parts) for source in SOURCES}
+
+
+def _union(source: str, parts: list["_RunSource"]) -> str:
+    table = _table_of(source)
+    alike = defaultdict(list)
+    for part in parts:
+        alike[part.clauses(source), part.is_small or part.name].append(part)
+    selects = []
+    for ((added, condition), _), members in alike.items():
+        names = _list(part.name for part in members)
+        scans = [f"SELECT * EXCLUDE (segment, is_open) FROM live.{table} WHERE run IN ({names})"]
+        if files := [(part.name, path) for part in members for path in part.files(source)]:
+            run = names if len(members) == 1 else f"[{_list(name for name, _ in files)}][file_index::BIGINT + 1]"
+            # An experiment called "lr=1e-4[b]" must be taken neither for a Hive partition nor for a pattern.
+            paths = _list(glob.escape(path) if _PATTERN.search(path) else path for _, path in files)
+            options = f"hive_partitioning = false, schema = {_file_schema(table)}"
+            scans.append(f"SELECT {run} AS run, * FROM read_parquet([{paths}], {options})")
+        selects.append(f"FROM (SELECT *, {added} FROM ({' UNION ALL '.join(scans)})) WHERE {condition}")
+    nothing = "1::BIGINT AS job, false AS superseded" + ", true AS in_scope" * (source == CANDIDATES)
+    return " UNION ALL ".join(selects or [f"SELECT * EXCLUDE (segment, is_open), {nothing} FROM live.{table} LIMIT 0"])
+
+
+class _RunSource:
+    """One run's share of a scope."""
+
+    def __init__(self, name: str, follower: RunFollower, scope: Scope) -> None:
+        self.name, self._follower, self._line = name, follower, scope.line
+        self.selection = scope.select(follower)
+        self.is_small = len(follower.sealed) <= POOLED_SEGMENTS
+        self._steps = "true" if self.selection is None else _among(self.selection.steps)
+        later = "".join(f" WHEN writer IN ({_list(job.writers)}) THEN {job.number}" for job in follower.jobs[1:])
+        self._job = f"(CASE{later} ELSE 1 END)::BIGINT" if later else "1::BIGINT"
+
+    def clauses(self, source: str) -> tuple[str, str]:
+        """The columns to add to its rows, and the condition that chooses among them."""
+        table, selection = _table_of(source), self.selection
+        added = f"{self._job} AS job, {self._superseded(table)} AS superseded"
+        on_line = {"all": "true", "surviving": "NOT superseded"}.get(str(self._line), f"job = {self._line}")
+        condition = self._steps
+        if source == CANDIDATES:
+            if selection and selection.recurring_groups:
+                condition += f" OR group_id IN ({_list(sorted(selection.recurring_groups))})"
+            return f"{added}, coalesce({self._steps} AND {on_line}, false) AS in_scope", condition
+        if source == "updates":  # Which line an update is on is for its rollout to say.
+            if selection and selection.groups_from_outside:
+                condition += f" AND group_id NOT IN ({_list(selection.groups_from_outside)})"
+            if selection and selection.groups_trained_outside:
+                condition += f" OR group_id IN ({_list(selection.groups_trained_outside)})"
+            return added, condition
+        if source == "labels":
+            return added, condition
+        return added, f"{condition} AND {on_line}" if _has(table, "step") else "true"
+
+    def files(self, source: str) -> list[str]:
+        table, sealed, selection = _table_of(source), self._follower.sealed, self.selection
+        segments = list(sealed.values())
+        if selection is not None and _has(table, "step"):
+            wider = {"updates": selection.update_segments, CANDIDATES: selection.candidate_segments}
+            segments = [sealed[name] for name in sorted(wider.get(source, selection.segments)) if name in sealed]
+        return [each.files[table] for each in segments if table in each.contents.rows and table in each.files]
+
+    def _superseded(self, table: str) -> str:
+        cases = []
+        # A label is of no job. Like an update, it is on the line of its rollout.
+        for job in self._follower.jobs if _has(table, "step") and table != "labels" else ():
+            if job.superseded_steps:
+                cases.append(f"job = {job.number} AND {_among(job.superseded_steps)}")
+            if job.superseded_validation and _has(table, "validate"):
+                cases.append(f"job = {job.number} AND validate AND {_among(job.superseded_validation)}")
+            elif _has(table, "trajectory_id") and (ids := self._follower.superseded_validation_ids(job)):
+                cases.append(f"trajectory_id IN ({_list(sorted(ids))})")
+        return f"coalesce({' OR '.join(cases)}, false)" if cases else "false"
+
+
+def _among(steps: Collection[Step]) -> str:
+    numbers = sorted(step for step in steps if step is not None)
+    condition = "false"
+    if numbers:
+        has_gaps = numbers[-1] - numbers[0] >= len(numbers)
+        condition = f"step IN ({str(numbers)[1:-1]})" if has_gaps else f"step BETWEEN {numbers[0]} AND {numbers[-1]}"
+    return f"({condition} OR step IS NULL)" if None in steps else condition
 
 
 def columns(table: str) -> dict[str, str]:
@@ -77,34 +160,6 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
 
 
-def _files(follower: RunFollower, table: str, selection: Selection | None) -> list[str]:
-    if selection is None:
-        segments = list(follower.sealed.values())
-    elif not _has_step(table):
-        segments = list(follower.sealed.values()) if selection.steps else []
-    else:
-        ids = selection.update_segments if table == "updates" else selection.segments
-        segments = [follower.sealed[segment] for segment in sorted(ids) if segment in follower.sealed]
-    return [segment.files[table] for segment in segments if table in segment.contents.rows and table in segment.files]
-
-
-def _condition(table: str, selection: Selection | None) -> str:
-    if selection is None or not _has_step(table):
-        return "true"
-    numbers = sorted(step for step in selection.steps if step is not None)
-    condition = "false"
-    if numbers:
-        has_gaps = numbers[-1] - numbers[0] >= len(numbers)
-        condition = f"step IN ({str(numbers)[1:-1]})" if has_gaps else f"step BETWEEN {numbers[0]} AND {numbers[-1]}"
-    if None in selection.steps:
-        condition = f"({condition} OR step IS NULL)"
-    if table == "updates" and selection.groups_from_outside:
-        condition = f"({condition} AND group_id NOT IN ({_list(selection.groups_from_outside)}))"
-    if table == "updates" and selection.groups_trained_outside:
-        condition = f"({condition} OR group_id IN ({_list(selection.groups_trained_outside)}))"
-    return condition
-
-
 @functools.cache
 def _file_schema(table: str) -> str:
     """A file from before a column was added gets that column's default, and one from after loses what we don't know."""
@@ -116,8 +171,12 @@ def _file_schema(table: str) -> str:
     return f"MAP {{{', '.join(entries)}}}"
 
 
-def _has_step(table: str) -> bool:
-    return "step" in TABLES[table].__struct_fields__
+def _table_of(source: str) -> str:
+    return "trajectories" if source == CANDIDATES else source
+
+
+def _has(table: str, column: str) -> bool:
+    return column in TABLES[table].__struct_fields__
 
 
 def _list(texts: Iterable[str]) -> str:

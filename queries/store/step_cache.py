@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
-from rollscope.queries.store.database import Store
+from rollscope.queries.store.store import Store
 
 T = TypeVar("T")
 Step = int | None

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from rollscope.queries.store.jobs import WriterSteps
 from rollscope.tracer.format.contents import StepContents
 from rollscope.tracer.format.layout import SegmentId
 
@@ -23,6 +24,9 @@ class Selection:
     update_segments: set[SegmentId]
     groups_trained_outside: set[str]
     groups_from_outside: set[str]
+    # An update is matched against every rollout of its group, in whichever step.
+    recurring_groups: set[str]
+    candidate_segments: set[SegmentId]
 
 
 class StepIndex:
@@ -32,15 +36,20 @@ class StepIndex:
         self._segments: dict[Step, set[SegmentId]] = defaultdict(set)
         self._groups: dict[Step, set[str]] = defaultdict(set)
         self._updated_groups: dict[Step, set[str]] = defaultdict(set)
-        self._rollout_step: dict[str, Step] = {}  # by group
+        self.writer_steps: dict[str, WriterSteps] = defaultdict(WriterSteps)
+        self.validation_ids: dict[tuple[str, Step], set[str]] = defaultdict(set)  # by writer and step
+        self._rollout_steps: dict[str, tuple[Step, ...]] = {}  # by group
         self._update_steps: dict[str, tuple[Step, ...]] = {}  # by group
 
-    def add(self, segment: SegmentId, contents: Iterable[StepContents]) -> None:
+    def add(self, segment: SegmentId, contents: Iterable[StepContents], *, is_of_job: bool = True) -> None:
         for part in contents:
             self._segments[part.step].add(segment)
             self.step_of |= dict.fromkeys(part.trajectories, part.step)
-            self._groups[part.step].update(part.groups)
-            self._rollout_step |= dict.fromkeys(part.groups, part.step)
+            if is_of_job:
+                self._note_writer(segment.writer, part)
+            for group in set(part.groups) - self._groups[part.step]:
+                self._groups[part.step].add(group)
+                self._rollout_steps[group] = (*self._rollout_steps.get(group, ()), part.step)
             for group in set(part.updated_groups) - self._updated_groups[part.step]:
                 self._updated_groups[part.step].add(group)
                 self._update_steps[group] = (*self._update_steps.get(group, ()), part.step)
@@ -51,7 +60,7 @@ class StepIndex:
         for part in contents:
             self.versions[part.step] = version
             for group in part.updated_groups:
-                self.versions[self._rollout_step.get(group, part.step)] = version
+                self.versions |= dict.fromkeys(self._steps_awaiting(group, part.step), version)
 
     def select(self, steps: Iterable[Step]) -> Selection:
         inside = self.versions.keys() & steps
@@ -59,19 +68,40 @@ class StepIndex:
         trained_outside = {group for group in groups if not inside.issuperset(self._update_steps.get(group, ()))}
         updated = {group for step in inside for group in self._updated_groups[step]}
         update_steps = inside.union(*(self._update_steps[group] for group in trained_outside))
+        recurring = {group for group in groups if not inside.issuperset(self._rollout_steps[group])}
         return Selection(
             inside,
             self._segments_of(inside),
             self._segments_of(update_steps),
             trained_outside,
-            {group for group in updated - groups if group in self._rollout_step},
+            {group for group in updated - groups if group in self._rollout_steps},
+            recurring,
+            self._segments_of(inside.union(*(self._rollout_steps[group] for group in recurring))),
         )
 
     def steps_in(self, segments: set[SegmentId]) -> set[Step]:
         return {step for step, holders in self._segments.items() if not holders.isdisjoint(segments)}
 
-    def steps_of(self, writers: set[str]) -> set[Step]:
-        return {step for step, holders in self._segments.items() if any(held.writer in writers for held in holders)}
+    def segments_of(self, step: Step) -> set[SegmentId]:
+        return self._segments.get(step, set())
+
+    def _note_writer(self, writer: str, part: StepContents) -> None:
+        steps = self.writer_steps[writer]
+        if part.step is not None and part.step >= 0:  # verl gives -1 to a batch that names no step.
+            steps.recorded.add(part.step)
+            if part.training:
+                steps.trained.add(part.step)
+            if part.validation:
+                steps.validated.add(part.step)
+                self.validation_ids[writer, part.step].update(part.validation)
+
+    def _steps_awaiting(self, group: str, trained_step: Step) -> list[Step]:
+        """The steps that an update of this group may be about: the last two, and those with no update of their own."""
+        steps = self._rollout_steps.get(group, ())
+        if len(steps) > 2 and trained_step is not None:
+            last_two = sorted(step for step in steps if step is not None and step <= trained_step)[-2:]
+            return [step for step in steps if step in last_two or group not in self._updated_groups[step]]
+        return list(steps)
 
     def _segments_of(self, steps: set[Step]) -> set[SegmentId]:
         return set().union(*(self._segments[step] for step in steps))

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollscope.queries import QueryError, Store, connect, load_replay, problems
-from rollscope.queries.store import database as store_module
+from rollscope.queries.store import tables
 from rollscope.tracer import Recorder
 from rollscope.tracer.format.layout import RunDirectory, SegmentId
 from rollscope.tracer.format.records import TABLES
@@ -139,13 +139,13 @@ def test_a_segment_without_its_list_of_contents_is_found_by_its_parquet(recorder
     trajectory = record_rollout(recorder, step=7)
     recorder.close()
     path = RunDirectory(run).sealed(SegmentId(recorder.writer, 1)) / "segment.json"
-    assert json.loads(path.read_text())["steps"] == [{"step": 7, "trajectories": [trajectory.id]}]
+    assert json.loads(path.read_text())["steps"] == [{"step": 7, "trajectories": [trajectory.id], "training": 1}]
     path.write_text(content)
     assert len(load_replay(Store(run), trajectory.id).turns) == 2
 
 
 def test_a_store_that_stays_open_frees_the_rows_that_were_sealed(run, monkeypatch):
-    monkeypatch.setattr(store_module, "MAX_DELETED_ROWS", 20)
+    monkeypatch.setattr(tables, "MAX_DELETED_ROWS", 20)
     recorder, megabyte = Recorder(run, segment_bytes=1), 1 << 20
     store = Store(run)
     for _ in range(12):

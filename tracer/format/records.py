@@ -191,7 +191,7 @@ class UpdateRow(Row, kw_only=True, tag="updates"):
     group_id: str = ""
     rollout_n: int = 0
     sequence: int = 0
-    trajectory_id: str | None = None  # set by an export, which may leave out the rollouts that it was chosen among
+    trajectory_id: str | None = None  # if the recording code knew it, and in an export
     fate: str = "trained"  # A row with any other fate has no tokens.
     recorded_at: Time = None
     trained_tokens: int = 0
@@ -205,6 +205,20 @@ class UpdateRow(Row, kw_only=True, tag="updates"):
     divergences: Logprobs = None  # the mean of r - 1 - log r, where r is the ratio of the probabilities
     worst_tokens: Ids = None
     worst_gaps: Logprobs = None  # log r at that token
+
+
+class LabelRow(Row, kw_only=True, tag="labels"):
+    """What a person, a check or a judge said of a rollout. The latest row of a rollout, name and source stands."""
+
+    trajectory_id: str = ""
+    step: int | None = None
+    name: str = ""
+    value: Json = None  # None removes the label, or says that a check saw the rollout and gave none
+    source: str = ""  # "user:<name>", "check" or "judge:<model>"
+    note: str | None = None
+    labelled_at: Time = None
+    version: str | None = None  # a digest of the check, by which a scan skips what it has seen
+    severity: str | None = None  # set if the label is also a finding
 
 
 class BatchRow(Row, kw_only=True, tag="batches"):
@@ -236,6 +250,7 @@ AnyRow = (
     | TemplateMismatchRow
     | SequenceRow
     | UpdateRow
+    | LabelRow
     | BatchRow
     | BlobRow
 )

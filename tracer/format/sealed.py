@@ -2,17 +2,22 @@
 
 import functools
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 import pyarrow as pa
 
-from rollscope.tracer.format.contents import Contents, contents_of
-from rollscope.tracer.format.layout import CONTENTS_FILE
+from rollscope.tracer.format.contents import Contents, contents_of, count_splits
+from rollscope.tracer.format.layout import CONTENTS_FILE, FORMAT_VERSION
 from rollscope.tracer.format.records import TABLES
 
 _decode_contents = msgspec.json.Decoder(Contents).decode
+
+
+_INDEXED_COLUMNS = ["step", "trajectory_id", "group_id", "validate"]
+_UNREADABLE = (OSError, ValueError, pa.ArrowException)
 
 
 class SealedSegment:
@@ -21,33 +26,65 @@ class SealedSegment:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.missing_rows: dict[str, int] = {}  # by file, once `files` was asked for
+        self._is_verified = False
         try:
             self.contents = _decode_contents((folder / CONTENTS_FILE).read_bytes())
         except (OSError, ValueError):
             self.contents = self._contents_from_parquet()
+        if self.contents.format == 1:
+            with suppress(*_UNREADABLE):
+                if "trajectories" in self.contents.rows:
+                    count_splits(self.contents.steps, _read_indexed_columns(folder / "trajectories.parquet"))
+                self.contents.format = FORMAT_VERSION
 
     @functools.cached_property
     def files(self) -> dict[str, str]:
         """By table. One cut-off file would fail every query, so it is left out and counted."""
-        files = {}
-        for table in TABLES.keys() & self.contents.rows:
-            path = f"{self.folder}{os.sep}{table}.parquet"
-            if _is_whole(path):
-                files[table] = path
-            else:
-                self.missing_rows[f"{table}.parquet"] = self.contents.rows[table]
-        return files
+        paths = {table: f"{self.folder}{os.sep}{table}.parquet" for table in TABLES.keys() & self.contents.rows}
+        return self._keep(paths, _is_whole)
+
+    def damaged_names(self) -> list[str]:
+        return sorted(f"{table}.parquet" for table in (TABLES.keys() & self.contents.rows) - self.files.keys())
+
+    def verify(self) -> bool:
+        """Read every page once, and leave out the files that are damaged inside. Returns whether it found any."""
+        before = len(self.missing_rows)
+        if not self._is_verified:
+            self.files, self._is_verified = self._keep(self.files, _is_readable), True
+        return len(self.missing_rows) > before
+
+    def _keep(self, paths: dict[str, str], is_sound: Callable[[str], bool]) -> dict[str, str]:
+        sound = {table: path for table, path in paths.items() if is_sound(path)}
+        self.missing_rows |= {f"{table}.parquet": self.contents.rows[table] for table in paths.keys() - sound.keys()}
+        return sound
 
     def _contents_from_parquet(self) -> Contents:
-        import pyarrow.parquet as pq
-
         tables, paths = {}, sorted(self.folder.glob("*.parquet"))
         for path in paths:
-            with suppress(OSError, pa.ArrowException), pq.ParquetFile(path) as file:
-                tables[path.stem] = file.read(["step", "trajectory_id", "group_id"])
+            with suppress(*_UNREADABLE):
+                tables[path.stem] = _read_indexed_columns(path)
         contents = contents_of(tables)
         contents.rows = {path.stem: 1 for path in paths} | contents.rows
         return contents
+
+
+def _read_indexed_columns(path: Path) -> pa.Table:
+    import pyarrow.parquet as pq  # Most readers never need it, and it is slow to import.
+
+    with path.open("rb") as file:
+        return pq.ParquetFile(file).read(_INDEXED_COLUMNS, use_threads=False)
+
+
+def _is_readable(path: str) -> bool:
+    import pyarrow.parquet as pq
+
+    try:
+        with Path(path).open("rb") as file:
+            parquet = pq.ParquetFile(file, page_checksum_verification=True)
+            batches = parquet.iter_batches(batch_size=256, use_threads=False)
+            return bool(sum(map(len, batches)) == parquet.metadata.num_rows)
+    except _UNREADABLE:
+        return False
 
 
 def _is_whole(path: str) -> bool:

@@ -1,7 +1,7 @@
 WITH components AS (
-    SELECT run, step, trajectory_id, parts, unnest(json_keys(parts)) AS name, unnest(parts -> '$.*') AS value
+    SELECT run, job, step, trajectory_id, parts, unnest(json_keys(parts)) AS name, unnest(parts -> '$.*') AS value
     FROM (
-        SELECT run, step, trajectory_id, coalesce(metadata -> 'reward_extra_info', metadata::JSON) AS parts
+        SELECT run, job, step, trajectory_id, coalesce(metadata -> 'reward_extra_info', metadata::JSON) AS parts
         FROM stored.rewards
         SEMI JOIN (FROM stored.trajectories WHERE NOT validate) USING (run, trajectory_id)
     )
@@ -12,5 +12,5 @@ SELECT
     format('The reward''s component {} is {} in all {} rollouts of the step', name, min(value::TEXT), count(*)) AS detail
 FROM components
 WHERE json_type(value) IN ('BIGINT', 'UBIGINT', 'DOUBLE', 'BOOLEAN')
-GROUP BY run, step, name
+GROUP BY run, job, step, name
 HAVING count(*) >= 8 AND min(value::DOUBLE) = max(value::DOUBLE)

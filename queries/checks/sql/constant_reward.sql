@@ -3,5 +3,5 @@ SELECT
     format('All {} rollouts of the step got the reward {:.4g}', count(reward), min(reward)) AS detail
 FROM trajectories
 WHERE NOT validate
-GROUP BY run, step
+GROUP BY run, job, step
 HAVING count(reward) >= 8 AND min(reward) = max(reward) AND NOT bool_or(status = 'running')

@@ -3,7 +3,7 @@ WITH steps AS MATERIALIZED (
         run, step, arg_max(trajectory_id, ended_at) AS trajectory_id,
         epoch(max(ended_at) - min(started_at)) AS seconds, epoch(max(ended_at) - quantile_disc(ended_at, 0.9)) AS tail
     FROM stored.trajectories
-    GROUP BY run, step, validate
+    GROUP BY run, job, step, validate
     HAVING count(ended_at) >= 10 AND NOT bool_or(status = 'running') AND tail >= greatest(10, seconds / 2)
 ), work AS (
     SELECT

@@ -5,8 +5,8 @@ WITH groups AS (
         min(reward) AS low, max(reward) AS high, min(low) OVER steps AS worst, max(high) OVER steps AS best
     FROM trajectories
     WHERE NOT validate AND group_id IS NOT NULL AND (status = 'running' OR isfinite(reward))
-    GROUP BY run, step, group_id
-    WINDOW steps AS (PARTITION BY run, step)
+    GROUP BY run, job, step, group_id
+    WINDOW steps AS (PARTITION BY run, job, step)
 )
 SELECT
     run, step, group_id, trajectory_id,

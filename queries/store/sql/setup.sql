@@ -6,6 +6,9 @@ CREATE SCHEMA stored;
 
 CREATE TABLE stored.writers (
     run TEXT, writer TEXT, host TEXT, pid BIGINT, state TEXT, started_at TIMESTAMP, heard_at TIMESTAMP,
-    clock_error_seconds DOUBLE, config TEXT
+    clock_error_seconds DOUBLE, config TEXT, job BIGINT
+);
+CREATE TABLE stored.jobs (
+    run TEXT, job BIGINT, started_at TIMESTAMP, ended_at TIMESTAMP, first_step BIGINT, last_step BIGINT, config TEXT
 );
 CREATE TABLE stored.losses (run TEXT, writer TEXT, reason TEXT, count BIGINT);

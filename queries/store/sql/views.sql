@@ -35,6 +35,8 @@ FROM (
 
 CREATE VIEW blobs AS SELECT DISTINCT ON (run, digest) run, digest, data FROM stored.blobs;
 
+CREATE VIEW jobs AS FROM stored.jobs;
+
 CREATE VIEW writers AS FROM stored.writers;
 
 CREATE VIEW losses AS FROM stored.losses;

@@ -1,0 +1,224 @@
+"""`Store`, through which all reading goes."""
+
+import copy
+import functools
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import duckdb
+import pyarrow as pa
+
+from rollscope.queries.sql_files import Sql, read_sql
+from rollscope.queries.store.database import Database
+from rollscope.queries.store.follower import RunFollower
+from rollscope.queries.store.scopes import Line, Scope
+from rollscope.queries.store.step_index import Step
+
+QueryError = duckdb.Error
+ResultT = TypeVar("ResultT")
+
+STREAM_ROWS = 256
+ATTEMPTS_BESIDE_PRUNE = 4
+_SCOPE_PARAMETERS = ("run", "step", "steps", "id")
+# No file can be to blame for these.
+_NOT_DAMAGE = (
+    duckdb.BinderException,
+    duckdb.CatalogException,
+    duckdb.ConversionException,
+    duckdb.InterruptException,
+    duckdb.OutOfMemoryException,
+    duckdb.ParserException,
+    duckdb.PermissionException,
+)
+
+
+def connect(directory: str | os.PathLike[str]) -> duckdb.DuckDBPyConnection:
+    """A plain DuckDB connection with the views of one run, or of a folder of runs, as they are now.
+
+    It holds no lock and stays valid while training goes on. Connect again, or use `Store.refresh`, to see more.
+    """
+    return Store(directory).connection
+
+
+class Store:
+    """The runs in `directory`. It can be shared between threads, and `refresh` reads only what is new.
+
+    `connection` and `scoped` hold every row. `fetch`, and so every report, leaves out what a later job has superseded.
+
+    Args:
+        memory_limit: Such as "400MB". DuckDB spills what goes beyond it to a temporary folder.
+        may_be_empty: Open a folder that has no run yet, or does not exist yet, where that would raise `RunError`.
+    """
+
+    def __init__(
+        self, directory: str | os.PathLike[str], *, memory_limit: str | None = None, may_be_empty: bool = False
+    ) -> None:
+        self.directory = Path(directory).expanduser()
+        self.line: Line = "surviving"
+        self._database = Database(self, self.directory, memory_limit, may_be_empty)
+        self._lines: dict[Line, Self] = {}
+
+    @property
+    def runs(self) -> dict[str, RunFollower]:
+        return self._database.runs
+
+    @property
+    def unreadable(self) -> dict[str, str]:
+        """The runs that are left out, each with the reason and its fix."""
+        return self._database.unreadable
+
+    @property
+    def connection(self) -> duckdb.DuckDBPyConnection:
+        """The database, with views over all of the runs. A thread of its own needs a `cursor()` of its own."""
+        return self._database.whole()
+
+    def refresh(self, *, max_age: float = 0.0) -> None:
+        """Catch up with the disk, unless that was done in the last `max_age` seconds."""
+        self._database.refresh(max_age)
+
+    def attempt(self, job: Line) -> Self:
+        """The same store, whose reports are of one job with its abandoned steps, or of "all" jobs together."""
+        if job == self.line:
+            return self
+        if job not in self._lines:
+            self._lines[job] = other = copy.copy(self)
+            other.line, other._lines = job, {}
+        return self._lines[job]
+
+    def holding(self, trajectory_id: str) -> Self:
+        """This store, or the attempt that has the rollout if a later job has superseded it."""
+        with self._database.lock:
+            jobs = [job for run in self.runs.values() if (job := run.abandoned_job_of(trajectory_id))]
+        return self.attempt(jobs[0] if jobs else "surviving") if self.line != "all" else self
+
+    def step_versions(self, run: str) -> dict[Step, int]:
+        """For each step that has rows, a number that changes whenever they do. It reads no file."""
+        with self._database.lock:
+            follower = self.runs[run]
+            versions = follower.index.versions
+            if isinstance(self.line, int):
+                own = {step for job in follower.jobs if job.number == self.line for step in job.steps.recorded}
+                return {step: version for step, version in versions.items() if step in own or step in (None, -1)}
+            abandoned = follower.abandoned_steps() if self.line == "surviving" else set()
+            return {step: version for step, version in versions.items() if step not in abandoned}
+
+    def step_stamps(self, run: str) -> dict[Step, str]:
+        """As `step_versions`, but equal in every process, for what is cached on disk."""
+        with self._database.lock:
+            return {step: f"{self.line}-{self.runs[run].stamp_of(step)}" for step in self.step_versions(run)}
+
+    def last_steps_of(self, run: str, writers: Iterable[str]) -> set[Step]:
+        with self._database.lock:
+            return self.runs[run].last_steps_of(writers)
+
+    def damaged_files(self, run: str, steps: Collection[Step] | None = None) -> list[Path]:
+        """The sealed files of these steps that are left out. They are then in `losses` too."""
+        with self._database.lock, self._database.noticing_damage():
+            return self.runs[run].damaged_files(steps)
+
+    def verify(self, *, run: str | None = None, steps: Collection[Step] | None = None) -> bool:
+        """Read these steps' files through, and leave out those that are damaged. Returns whether it found any."""
+        return self._verify(Scope(run, steps))
+
+    def recover_from(self, error: BaseException) -> bool:
+        """After a query on `connection` has failed: whether damaged files were found, and are now left out."""
+        return not isinstance(error, _NOT_DAMAGE) and self.verify()
+
+    def fetch(self, query: str, result: type[ResultT], **parameters: Any) -> list[ResultT]:
+        """Run `query`, which is a file's name or `Sql`, and build one `result` from the named columns of each row.
+
+        The parameters `run`, `step`, `steps` and `id` also set its scope, as in `scoped`, unless they are None. They
+        need not appear in the SQL.
+        """
+        return self._retry(lambda: list(self.stream(query, result, **parameters)))
+
+    def fetch_table(self, query: str, **parameters: Any) -> pa.Table:
+        """As `fetch`, in Arrow, where token ids take a tenth of the memory."""
+
+        def read() -> pa.Table:
+            with self._execute(query, parameters) as cursor:
+                return cursor.to_arrow_table()
+
+        return self._retry(read)
+
+    def stream(self, query: str, result: type[ResultT], **parameters: Any) -> Iterator[ResultT]:
+        """As `fetch`, a few rows at a time. It cannot start again, so it raises `DamagedFile` where `fetch` goes on."""
+        with self._execute(query, parameters) as cursor:
+            names = [column[0] for column in cursor.description]
+            while rows := cursor.fetchmany(STREAM_ROWS):
+                yield from (result(**dict(zip(names, row, strict=True))) for row in rows)
+
+    @contextmanager
+    def scoped(
+        self,
+        *,
+        run: str | None = None,
+        steps: Collection[Step] | None = None,
+        trajectory_id: str | None = None,
+        line: Line = "all",
+    ) -> Iterator[duckdb.DuckDBPyConnection]:
+        """A cursor whose views hold only that run, those steps, and the whole step of that trajectory.
+
+        `line` can narrow them to the "surviving" rollouts, or to those of one job.
+        """
+        with self._cursor(Scope(run, steps, trajectory_id, line)) as cursor:
+            yield cursor
+
+    def _retry(self, read: Callable[[], ResultT]) -> ResultT:
+        for _ in range(ATTEMPTS_BESIDE_PRUNE - 1):
+            try:
+                return read()
+            except _NOT_DAMAGE:
+                raise
+            except QueryError as error:
+                # DuckDB opens a file once for its footer and again for its rows, and `prune` may replace it between.
+                is_pruned = any(follower.directory.prune_log.exists() for follower in self.runs.values())
+                if not (is_pruned or isinstance(error, DamagedFile)):
+                    raise
+        return read()
+
+    @contextmanager
+    def _execute(self, query: str, parameters: dict[str, Any]) -> Iterator[duckdb.DuckDBPyConnection]:
+        sql = query if isinstance(query, Sql) else read_sql(query)
+        run, step, steps, trajectory_id = map(parameters.get, _SCOPE_PARAMETERS)
+        if steps is not None:
+            steps = parameters["steps"] = list(steps)
+        if step is not None:
+            steps = [step] if steps is None or step in steps else []
+        unused = set(_SCOPE_PARAMETERS) - _parameters_of(sql)
+        line = self.line if trajectory_id is None else self.holding(trajectory_id).line
+        with self._cursor(Scope(run, None if steps is None else set(steps), trajectory_id, line), sql) as cursor:
+            yield cursor.execute(sql, {name: value for name, value in parameters.items() if name not in unused})
+
+    @contextmanager
+    def _cursor(self, scope: Scope, sql: str | None = None) -> Iterator[duckdb.DuckDBPyConnection]:
+        try:
+            with self._database.cursor(scope, sql) as cursor:
+                yield cursor
+        except (QueryError, OSError) as error:  # Arrow's readers pass DuckDB's errors on as the second.
+            if isinstance(error, _NOT_DAMAGE) or not self._verify(scope):
+                raise
+            files = [str(path) for name in self.runs if scope.has_run(name) for path in self.damaged_files(name)]
+            raise DamagedFile(f"Damaged: {', '.join(files)}. Restore it from a copy, or delete it to go on.") from None
+
+    def _verify(self, scope: Scope) -> bool:
+        found = False
+        with self._database.lock, self._database.noticing_damage():
+            for follower in [follower for name, follower in self.runs.items() if scope.has_run(name)]:
+                chosen = scope.select(follower)
+                segments = follower.sealed if chosen is None else chosen.update_segments | chosen.candidate_segments
+                found |= follower.verify(segments)
+        return found
+
+
+class DamagedFile(duckdb.Error):
+    """A query met a damaged file, which the message names. The store leaves that file out from now on."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _parameters_of(sql: str) -> set[str]:
+    return set(re.findall(r"\$(\w+)", re.sub(r"'[^']*'|--.*", "", sql)))
