@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from typing import Any
 
 import msgspec
@@ -13,6 +12,7 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 
 from rollscope.integrations.export.checkpoints import key_of
 from rollscope.integrations.export.messages import message, prompt_of, shorten, split_roles, text_of, without_closer
+from rollscope.integrations.version import VERSION
 from rollscope.queries import OpenCall, Store
 from rollscope.queries.conversation.masks import LEFT_OUT, Masks, has_lost_a_mask
 from rollscope.queries.conversation.vocabularies import load_vocabulary
@@ -26,7 +26,7 @@ SPAN_OVERHEAD, ITEM_OVERHEAD = 96, 24
 SHORTEST_TEXT = 64
 NEVER_ENDED = "Its end was not recorded, usually because its process died."
 
-_SCOPE = InstrumentationScope("rollscope", version("rollscope"))
+_SCOPE = InstrumentationScope("rollscope", VERSION)
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 # Without content, only numbers and these texts are sent: an imported span can have content under any key.
 _LABELS = frozenset(
