@@ -7,16 +7,16 @@ from pathlib import Path
 import click
 
 from rollscope.cli.common import after_option, directory_argument, open_store
-from rollscope.queries.reports.stuck import confirm_silence, problems_among, running_calls
+from rollscope.queries.reports.stuck import all_clear, confirm_silence, problems_among, running_calls
 from rollscope.tracer.text import one_line
 
 
 @click.command()
 @directory_argument
 @after_option
-@click.option("--json", "as_json", is_flag=True, help="Print one array, with an object for each stuck call.")
+@click.option("--json", "as_json", is_flag=True, help="Print one array, with an object for each that is stuck.")
 def stuck(directory: Path, after: float | None, as_json: bool) -> None:
-    """Say which calls are stuck, and why. Exits 1 if any is."""
+    """Say which calls, rollouts and trainer phases are stuck, and why. Exits 1 if any is."""
     store = open_store(directory)
     confirm_silence(store)
     calls = running_calls(store, after=after)
@@ -30,6 +30,5 @@ def stuck(directory: Path, after: float | None, as_json: bool) -> None:
         for problem in problems:
             click.echo("\n    ".join([problem.describe(), *map(one_line, problem.calls[0].stack)]) + "\n")
     else:
-        queued = sum(call.state == "queued" for call in calls)
-        click.echo(f"No call is stuck. {len(calls) - queued} are running, and {queued} are queued behind a rate limit.")
+        click.echo("\n".join(map(one_line, all_clear(store, calls))))
     raise SystemExit(1 if problems else 0)

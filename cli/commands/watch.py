@@ -7,9 +7,9 @@ import click
 
 from rollscope.cli.common import BadInput, after_option, directory_argument, open_store
 from rollscope.integrations.webhook import Webhook
-from rollscope.queries import QueryError, RunError, Store, problems
-from rollscope.queries.reports.stuck import confirm_silence
-from rollscope.tracer.stuck.diagnosis import Episodes
+from rollscope.queries import OpenCall, QueryError, RunError, Store
+from rollscope.queries.reports.stuck import confirm_silence, problems_among, running_calls, was_lost
+from rollscope.tracer.stuck.episodes import Episodes
 from rollscope.tracer.text import one_line
 
 POLL_SECONDS = 1.0
@@ -36,18 +36,20 @@ def watch(directory: Path, after: float | None, url: str | None) -> None:
     first = open_store(directory)
     confirm_silence(first)
     store: Store | None = first
-    episodes = Episodes(CLEAR_AFTER)
+
+    def went_with_its_process(call: OpenCall) -> bool:
+        return store is None or was_lost(store, call)
+
+    episodes = Episodes(CLEAR_AFTER, went_with_its_process)
     click.echo(f"Watching {one_line(str(directory))}.", err=True)
     try:
         while True:
             try:
                 store = store or Store(directory)
                 store.refresh()
-                messages = episodes.update(problems(store, after=after), time.monotonic())
-            except (
-                RunError,
-                QueryError,
-            ) as error:  # A shared filesystem comes back, and a watcher has to outlast that.
+                calls = running_calls(store, after=after)
+                messages = episodes.update(problems_among(store, calls), calls, time.monotonic())
+            except (RunError, QueryError) as error:  # A shared filesystem comes back.
                 if store is not None:
                     click.echo(f"{one_line(str(error))} Trying again.", err=True)
                 store, messages = None, []

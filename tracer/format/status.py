@@ -1,5 +1,7 @@
 """The content of a writer's status file, and the heartbeats that it is made from."""
 
+from dataclasses import dataclass
+
 from msgspec import Struct, field
 
 
@@ -12,14 +14,30 @@ class Blockage(Struct):
     starved: list[str] = []  # the other open spans on that loop
 
 
+@dataclass
+class RankGroup:
+    """Ranks of the trainer that are in the same place."""
+
+    ranks: list[int]
+    hosts: list[str]  # of each rank
+    pids: list[int]
+    stack: list[str]  # empty for ranks that have no task, or whose stack is unknown
+    role: str = ""  # which model they hold, if the trainer has several groups of workers
+    unseen: str | None = None  # why their present stack is unknown. `stack` is then the last that they reported.
+
+
 class Activity(Struct, omit_defaults=True):
-    """What a slow call is doing."""
+    """What a slow call, rollout or phase is doing."""
 
     stack: int | None = None  # an index into `Heartbeat.stacks`, as hundreds of calls tend to wait on one line
     server: str | None = None
     progress: str | None = None
     is_queued: bool = False
     queued_seconds: float = 0.0
+    waiting_since: float | None = None  # its last sign of progress, unless it has shown none since its start
+    aborted_at: float | None = None  # when the server last gave this generate call up, to be resumed
+    awaits_rollouts: bool = False
+    ranks: list[RankGroup] = []
 
 
 class Heartbeat(Struct, kw_only=True):
@@ -29,8 +47,11 @@ class Heartbeat(Struct, kw_only=True):
     stacks: list[list[str]] = []
     activities: dict[str, Activity] = {}  # by span
     blocked_loops: list[Blockage] = []
-    slow_seconds: dict[str, float] = {}  # each kind of call's 99th percentile, by "<kind> <name>"
-    open_spans: list[int] | None = None  # sent once, to a scribe that replaces a killed one
+    slow_seconds: dict[str, float] = {}  # the longest healthy waits, by "<kind> <name>"
+    open_rollouts: int = 0
+    rollout_ended_at: float | None = None  # the latest
+    pauses: list[tuple[float, float | None]] = []  # the trainer's latest pauses of generation, with start and end
+    open_spans: list[int] | None = None  # sent once, to a writer process that replaces a killed one
     is_last: bool = False
 
 
@@ -45,8 +66,8 @@ class WriterStatus(Struct, kw_only=True):
     stuck_after: dict[str, float] = {}
     started_at: float = 0.0
     heard_at: float = 0.0  # the last heartbeat of the recording process
-    updated_at: float = 0.0  # when its scribe wrote this
+    updated_at: float = 0.0  # when its writer process wrote this
     exited: bool = False
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
-    frozen: Blockage | None = None  # what the scribe saw from outside, while no heartbeat came
+    frozen: Blockage | None = None  # what the writer process saw from outside, while no heartbeat came
     scribe_losses: dict[str, int] = {}

@@ -1,25 +1,39 @@
-"""Warns of stuck calls in the training log. The scribe runs it, with the worker's stderr but not its fate."""
+"""Warns in the training log of what is stuck.
 
+It runs in the writer process, which shares the worker's stderr and keeps running if the worker freezes.
+"""
+
+import dataclasses
+import os
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import msgspec
+
 from rollscope.tracer.format.frames import Frame, decode_row
+from rollscope.tracer.format.layout import RunDirectory
 from rollscope.tracer.format.records import SpanRow
 from rollscope.tracer.format.status import Blockage, WriterStatus
 from rollscope.tracer.losses import logger
-from rollscope.tracer.stuck.diagnosis import SILENT_AFTER, Episodes, OpenCall, diagnose, group_by_cause
+from rollscope.tracer.stuck.diagnosis import SILENT_AFTER, OpenCall, diagnose, group_by_cause
+from rollscope.tracer.stuck.episodes import Episodes
+from rollscope.tracer.stuck.peers import Peers
 from rollscope.tracer.stuck.spy import look_into
 from rollscope.tracer.stuck.thresholds import FLOOR, identify
 
 CHECK_INTERVAL = 2.0
 CLEAR_AFTER = 3.0
 LOOK_INTERVAL = 10.0
+# A peer whose status is older than this cannot warn of its own rollouts, so they no longer excuse a phase.
+PEER_PATIENCE = 30.0
 
 
 class Alarm:
-    def __init__(self, status: WriterStatus, open_frames: dict[int, Frame]) -> None:
-        self._status, self._open_frames = status, open_frames
-        self._calls: dict[int, OpenCall | None] = {}
+    def __init__(self, status: WriterStatus, open_frames: dict[int, Frame], run: RunDirectory | None = None) -> None:
+        self._status, self._open_frames, self._run = status, open_frames, run
+        self._spans: dict[int, OpenCall | None] = {}
+        self._exited_writers: set[str] = set()
         self._episodes = Episodes(CLEAR_AFTER)
         self._looker = ThreadPoolExecutor(max_workers=1)
         self._look: Future[Blockage | None] | None = None
@@ -31,18 +45,38 @@ class Alarm:
         if now < self._next_check or is_looking:
             return
         self._next_check = now + CHECK_INTERVAL
-        self._calls = {
-            key: self._calls[key] if key in self._calls else self._call_of(frame)
-            for key, frame in self._open_frames.items()
+        self._spans = {
+            key: self._spans[key] if key in self._spans else _span_of(frame) for key, frame in self._open_frames.items()
         }
+        spans, calls = [span for span in self._spans.values() if span is not None], []
         youngest = now - min([*self._status.stuck_after.values(), *FLOOR.values()])
-        calls = [call for call in self._calls.values() if call is not None]
-        if any(call.started_at <= youngest for call in calls):
-            for call in calls:
-                call.cause, call.starves = "waiting", 0
-            diagnose(calls, self._status, now, self._status.heartbeat.slow_seconds)
-        for message in self._episodes.update(group_by_cause(calls), now):
+        if any(span.started_at <= youngest for span in spans):
+            calls = self._diagnose(spans, now, Peers.of([(self._status, now)]))
+            # Other processes can only excuse a wait, so their files are read only when one needs an excuse.
+            if any(call.state == "stuck" and call.kind in ("phase", "generate") for call in calls):
+                calls = self._diagnose(spans, now, Peers.of([(self._status, now), *self._read_peers()]))
+        calls = [dataclasses.replace(call) if call.state == "stuck" else call for call in calls]  # Episodes keep them.
+        for message in self._episodes.update(group_by_cause(calls), calls, now):
             logger.warning("rollscope: %s", message)
+
+    def _diagnose(self, spans: list[OpenCall], now: float, peers: Peers) -> list[OpenCall]:
+        return diagnose(spans, self._status, now, self._status.heartbeat.slow_seconds, peers)
+
+    def _read_peers(self) -> Iterator[tuple[WriterStatus, float]]:
+        """The run's other live writers, each with the time on its clock."""
+        if self._run is None:
+            return
+        for writer in set(self._run.writers()) - self._exited_writers:
+            try:
+                with self._run.writer_status(writer).open("rb") as file:
+                    peer = msgspec.json.decode(file.read(), type=WriterStatus)
+                    age = max(time.time() - os.fstat(file.fileno()).st_mtime, 0.0)
+            except (OSError, ValueError):
+                continue
+            if peer.exited:
+                self._exited_writers.add(writer)
+            elif age < PEER_PATIENCE and (peer.host, peer.scribe_pid) != (self._status.host, self._status.scribe_pid):
+                yield peer, peer.updated_at + age
 
     def _look_if_silent(self, now: float) -> bool:
         """A frozen worker cannot sample its own stack. Returns whether a look from outside is under way."""
@@ -55,10 +89,14 @@ class Alarm:
             self._next_look, self._look = now + LOOK_INTERVAL, self._looker.submit(look_into, self._status.pid)
         return self._look is not None
 
-    def _call_of(self, frame: Frame) -> OpenCall | None:
-        row = decode_row(frame.payload)
-        if not isinstance(row, SpanRow) or (identity := identify(row)) is None:
-            return None
-        turn, arguments = getattr(row, "turn", None), getattr(row, "arguments", None)
-        started_at = (row.started_at or 0) / 1e6
-        return OpenCall(*identity, "", row.trajectory_id, row.step, turn, arguments, row.span_id, "", started_at)
+
+def _span_of(frame: Frame) -> OpenCall | None:
+    row = decode_row(frame.payload)
+    if not isinstance(row, SpanRow) or (identity := identify(row)) is None:
+        return None
+    rollout = "" if identity[0] == "phase" else row.trajectory_id
+    turn, arguments = getattr(row, "turn", None), getattr(row, "arguments", None)
+    started_at, parent = (row.started_at or 0) / 1e6, row.parent_span_id
+    return OpenCall(
+        *identity, "", rollout, row.step, turn, arguments, row.span_id, "", started_at, parent_span_id=parent
+    )

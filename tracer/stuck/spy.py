@@ -13,7 +13,7 @@ from typing import Any
 from rollscope.tracer.format.status import Blockage
 from rollscope.tracer.stuck.stacks import format_places
 
-# A function with an argument of this name is running that span's call.
+# A function with a variable of this name is running that span's call or rollout.
 SPAN_ARGUMENT = "rollscope_span_id"
 PR_SET_PTRACER = 0x59616D61
 
@@ -24,18 +24,34 @@ def allow_looks_from(pid: int) -> None:
         ctypes.CDLL(None).prctl(PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
 
 
-def look_into(pid: int) -> Blockage | None:
-    """The stack of the thread that holds the GIL. A process that was stopped while idle has none."""
+class SpyError(Exception):
+    """Why a process could not be read."""
+
+
+def read_threads(pid: int) -> list[Any]:
+    """py-spy's account of each thread of a process. It never pauses the process."""
     spy = shutil.which("py-spy", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]))
     if spy is None:
-        return None
-    # --nonblocking never pauses the process. Of the locals that py-spy prints, only the span id is kept.
+        raise SpyError("py-spy is not installed")
     command = [spy, "dump", "--pid", str(pid), "--nonblocking", "--json", "--locals", "--full-filenames"]
     try:
-        threads = json.loads(subprocess.run(command, capture_output=True, timeout=10, check=True).stdout)
+        return list(json.loads(subprocess.run(command, capture_output=True, timeout=10, check=True).stdout))
     except (OSError, ValueError, subprocess.SubprocessError):
+        raise SpyError("py-spy could not read it, as in a container without SYS_PTRACE") from None
+
+
+def stack_of(thread: Any) -> list[str]:
+    return format_places((frame["filename"], frame["line"], frame["name"]) for frame in reversed(thread["frames"]))
+
+
+def look_into(pid: int) -> Blockage | None:
+    """The stack of the thread that holds the GIL. A process that was stopped while idle has none."""
+    try:
+        threads = read_threads(pid)
+    except SpyError:
         return None
-    frames: list[Any] = next((thread["frames"] for thread in threads if thread["owns_gil"] and thread["active"]), [])
-    spans = (item["repr"] for frame in frames for item in frame["locals"] or () if item["name"] == SPAN_ARGUMENT)
-    stack = format_places((frame["filename"], frame["line"], frame["name"]) for frame in reversed(frames))
-    return Blockage(0, stack, next((span.strip('"') for span in spans if span), None))
+    holder = next((thread for thread in threads if thread["owns_gil"] and thread["active"]), {"frames": []})
+    # Of the locals that py-spy prints, only the span id is kept.
+    variables = (item for frame in holder["frames"] for item in frame["locals"] or ())
+    spans = (item["repr"] for item in variables if item["name"] == SPAN_ARGUMENT)
+    return Blockage(0, stack_of(holder), next((span.strip('"') for span in spans if span), None))

@@ -8,7 +8,8 @@ import sys
 import traceback
 from collections.abc import Iterable
 from concurrent.futures import Future
-from itertools import starmap
+from contextvars import Context
+from itertools import starmap, takewhile
 from types import FrameType
 from typing import Any
 
@@ -17,10 +18,28 @@ from rollscope.tracer.text import storable
 MAX_FRAMES = 100
 # Our wrappers around verl's methods, which would be half of every stack.
 _IS_PLUMBING = re.compile(r"integrations.(patching|verl.hooks.(tool|loop)_hooks)\.py$").search
+_IS_WAITING_MACHINERY = re.compile(
+    r"/(asyncio|anyio|concurrent/futures|ray/_private)/|/(threading|queue|selectors|socket|ssl|re/__init__)\.py:"
+).search
+_IS_LIBRARY = re.compile(
+    r"/(site|dist)-packages/|/lib/python3[.\d]*/|/(integrations/verl/(hooks|trainer|worker))\b|^<"
+).search
 
 
 def thread_stack(thread_id: int) -> list[str]:
-    return _format(_frames_below(sys._current_frames().get(thread_id)))
+    return format_frames(frames_below(sys._current_frames().get(thread_id)))
+
+
+def task_stack(task: "asyncio.Task[Any]") -> list[str]:
+    """Where `task` is: its await chain, or its thread's stack while it holds the event loop."""
+    loop = task.get_loop()
+    running = asyncio.current_task(loop)
+    if running is not None and leads_to(task, running):
+        top = getattr(running.get_coro(), "cr_frame", None)
+        for frames in map(frames_below, sys._current_frames().values()):
+            if top in frames:
+                return format_frames(frames[frames.index(top) :])
+    return await_chain(task)
 
 
 def await_chain(task: "asyncio.Task[Any]") -> list[str]:
@@ -36,7 +55,7 @@ def await_chain(task: "asyncio.Task[Any]") -> list[str]:
         own = coroutine_frames(current.get_coro())
         frames += own
         current = next((child for child in _awaited_tasks(current, own) if child not in visited), None)
-    return _format(frames + _executor_frames(getattr(visited[-1], "_fut_waiter", None)))
+    return format_frames(frames + _executor_frames(getattr(visited[-1], "_fut_waiter", None)))
 
 
 def leads_to(task: "asyncio.Task[Any]", target: "asyncio.Task[Any]") -> bool:
@@ -51,7 +70,12 @@ def leads_to(task: "asyncio.Task[Any]", target: "asyncio.Task[Any]") -> bool:
     return False
 
 
-def _frames_below(innermost: FrameType | None) -> list[FrameType]:
+def context_of(task: "asyncio.Task[Any]") -> Context | None:
+    """A copy of the task's context variables. `Task.get_context` came only in Python 3.12."""
+    return next((held.copy() for held in gc.get_referents(task) if isinstance(held, Context)), None)
+
+
+def frames_below(innermost: FrameType | None) -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
 
 
@@ -61,7 +85,7 @@ def _executor_frames(waiter: object) -> list[FrameType]:
     if work is None:
         return []
     for innermost in sys._current_frames().values():
-        frames = _frames_below(innermost)
+        frames = frames_below(innermost)
         for index, frame in enumerate(frames):
             if (
                 frame.f_code.co_qualname == "_WorkItem.run"
@@ -99,13 +123,27 @@ def _awaited_tasks(task: "asyncio.Task[Any]", frames: list[FrameType]) -> list["
     waiter = getattr(task, "_fut_waiter", None)
     candidates = [waiter, *getattr(waiter, "_children", ())]  # a task awaited directly, or those of `gather`
     candidates += _held_by_callbacks(waiter)
-    # `wait_for` and `wait` wait on a bare future, and the task that will set it is in a local variable.
-    if frames and frames[-1].f_globals.get("__name__") == "asyncio.tasks":
-        for value in list(frames[-1].f_locals.values()):
-            candidates += list(value) if isinstance(value, set) else [value]
+    # `wait_for`, `wait`, `as_completed` and task groups wait on a bare future, and keep their tasks in variables.
+    for frame in takewhile(_is_async_library, reversed(frames)):
+        if frame.f_code.co_qualname.startswith("as_completed."):
+            candidates += _tasks_behind(frame.f_locals.get("done"))
+        for value in list(frame.f_locals.values()):
+            held = value if isinstance(value, set) else getattr(value, "_tasks", None) or getattr(value, "_todo", None)
+            candidates += list(held) if isinstance(held, set) else [value]
     pending = [item for item in candidates if isinstance(item, asyncio.Task) and not item.done()]
     # Of several, the one that was started last is the work, and the others are what it is raced against.
     return sorted(pending, key=_start_order, reverse=True)
+
+
+def _is_async_library(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("asyncio", "anyio")
+
+
+def _tasks_behind(queue: Any) -> list[object]:
+    """Before Python 3.13, only a callback's closure links the queue of `as_completed` to its tasks."""
+    loop = getattr(next(iter(getattr(queue, "_getters", ())), None), "_loop", None)
+    tasks = asyncio.all_tasks(loop) if loop else ()
+    return [task for task in tasks if any(held is queue for held in _held_by_callbacks(task))]
 
 
 def _start_order(task: "asyncio.Task[Any]") -> int:
@@ -113,7 +151,7 @@ def _start_order(task: "asyncio.Task[Any]") -> int:
     return int(number) if number.isdecimal() else 0
 
 
-def _format(frames: Iterable[FrameType]) -> list[str]:
+def format_frames(frames: Iterable[FrameType]) -> list[str]:
     places = ((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_qualname) for frame in frames)
     return format_places(places)
 
@@ -125,3 +163,24 @@ def format_places(places: Iterable[tuple[str, int, str]]) -> list[str]:
 @functools.lru_cache(maxsize=4096)
 def _format_place(file: str, line: int, function: str) -> str | None:
     return None if _IS_PLUMBING(file) else storable(f"{file}:{line} in {function}")
+
+
+def waiting_line(stack: list[str]) -> str | None:
+    """The innermost frame outside the machinery of waiting."""
+    return next((frame for frame in reversed(stack) if not _IS_WAITING_MACHINERY(frame)), None)
+
+
+def own_line(stack: list[str]) -> str | None:
+    """The innermost frame of the user's own code. It tells apart two waits that end in the same library."""
+    return next((frame for frame in reversed(stack) if not _IS_LIBRARY(frame)), None)
+
+
+def parse_place(frame: str) -> tuple[str, str, str]:
+    """The file, the line number and the function of a formatted frame."""
+    place, _, function = frame.rpartition(" in ")
+    file, _, line = place.rpartition(":")
+    return file, line, function
+
+
+def shorten_place(frame: str | None) -> str:
+    return (frame or "").rpartition("site-packages/")[2]

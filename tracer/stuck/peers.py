@@ -1,0 +1,36 @@
+"""What a job's other processes say about a wait: whether rollouts still run, and when generation was paused."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+from rollscope.tracer.format.status import WriterStatus
+
+
+@dataclass(frozen=True)
+class Peers:
+    """Times are in seconds ago, since each process has a clock of its own."""
+
+    open_rollouts: int = 0
+    since_rollout_ended: float = float("inf")
+    pauses: list[tuple[float, float]] = field(default_factory=list)  # start and end. An open one ends 0 s ago.
+
+    @classmethod
+    def of(cls, statuses: Iterable[tuple[WriterStatus, float]]) -> Self:
+        """Each status comes with the present time on its writer's clock."""
+        open_rollouts, since_ended, pauses = 0, float("inf"), []
+        for status, now in statuses:
+            heartbeat = status.heartbeat
+            open_rollouts += heartbeat.open_rollouts
+            if heartbeat.rollout_ended_at is not None:
+                since_ended = min(since_ended, max(now - heartbeat.rollout_ended_at, 0.0))
+            pauses += [(now - start, 0.0 if end is None else now - end) for start, end in heartbeat.pauses]
+        return cls(open_rollouts, since_ended, pauses)
+
+    @property
+    def is_paused(self) -> bool:
+        return any(end == 0 for _, end in self.pauses)
+
+    def paused_within(self, seconds: float) -> float:
+        """How much of the last `seconds` generation was paused."""
+        return sum(max(min(start, seconds) - end, 0.0) for start, end in self.pauses)
