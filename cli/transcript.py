@@ -1,75 +1,150 @@
 """A rollout as lines for a terminal. Recorded text is indented, so that it cannot pass for a heading of ours."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
 import click
 
 from rollscope.queries import Replay
 from rollscope.queries.checks.findings import Finding
 from rollscope.queries.conversation.context_diff import compression_diff
-from rollscope.queries.conversation.messages import new_messages, read_reply
-from rollscope.queries.conversation.replay import Call, Compression, Turn
+from rollscope.queries.conversation.messages import new_messages, read_reply, shorten
+from rollscope.queries.conversation.replay import Call, Compression, Context, Turn
+from rollscope.queries.export.replay_json import fit, result_text
+from rollscope.queries.reports.labels import Label
 from rollscope.tracer.text import one_line, printable
 
+TREE_INDENT = "| "
+DEEPEST_INDENT = 8
+
 _SEVERITY_COLOURS = {"error": "red", "warning": "yellow", "info": "blue"}
+_FINISH_REASONS = {"length": "cut at the length limit", "abort": "aborted by the engine"}
 
 
-def transcript(replay: Replay, findings: list[Finding], only_turn: int | None = None) -> Iterator[str]:
+class _Text(NamedTuple):
+    """Recorded text under a title. A call's result stays on disk until its limit is known."""
+
+    title: str | None
+    colour: str
+    text: str | None = None
+    result: tuple[Call, str] | None = None
+
+    @property
+    def length(self) -> int:
+        return self.result[0].preview(self.result[1])[1] if self.result else len(self.text or "")  # type: ignore[arg-type]
+
+
+_Part = str | _Text
+
+
+def transcript(
+    replay: Replay,
+    findings: list[Finding],
+    labels: list[Label],
+    *,
+    only_turns: Collection[int] | None = None,
+    with_whole_prompt: bool = False,
+    max_characters: int | None = None,
+) -> Iterator[str]:
+    """Each context is printed whole, one level in, under the turn from which it came."""
+    shown = [(depth, turn) for depth, turn in replay.tree() if only_turns is None or turn.turn in only_turns]
+    head, tail = list(_header(replay, labels)), []
+    if only_turns is None or 0 in only_turns:
+        head += [part for call in replay.calls_of(None) for part in _call(call)]
+    if only_turns is None:
+        known = {turn.turn for turn in replay.turns}
+        tail = [*_outcome(replay), *_findings([finding for finding in findings if finding.turn not in known])]
+    turns = [
+        [*_turn(replay, turn, with_whole_prompt), *_findings([each for each in findings if each.turn == turn.turn])]
+        for _, turn in shown
+    ]
+
+    sections = [head + tail, *turns]
+    lengths = [[part.length for part in parts if isinstance(part, _Text)] for parts in sections]
+    overheads = [
+        sum(len(part if isinstance(part, str) else part.title or "") + 6 for part in parts) for parts in sections
+    ]
+    count, limit = fit(lengths, max_characters, overheads)
+    count = max(count - 1, 1)
+    yield from _lines(head, limit)
+    for (depth, _), parts in zip(shown[:count], turns, strict=False):
+        yield from ((TREE_INDENT * min(depth, DEEPEST_INDENT) + line) for line in _lines(parts, limit))
+    yield from _lines(tail, limit)
+    if limit is not None:
+        rest = [turn.turn for _, turn in shown[count:]]
+        left_out = f", and {len(rest):,} turns are left out (--turns {min(rest)}-{max(rest)})" if rest else ""
+        yield f"\n(Texts over {limit:,} characters are cut in the middle{left_out}. --max-chars 0 prints everything.)"
+
+
+def _lines(parts: list[_Part], limit: int | None) -> Iterator[str]:
+    for part in parts:
+        if isinstance(part, str):
+            yield part
+        elif text := result_text(*part.result, limit) if part.result else shorten(part.text or "", limit):
+            if part.title:
+                yield click.style(one_line(part.title), part.colour)
+            yield from (f"    {line}" for line in printable(text).removesuffix("\n").split("\n"))
+
+
+def _header(replay: Replay, labels: list[Label]) -> Iterator[_Part]:
     yield click.style(one_line(f"Rollout {replay.trajectory_id} of {replay.run}"), bold=True)
     split = "validation" if replay.validate else "training"
-    identity = {
-        "step": replay.step,
-        "group": replay.group_id,
-        "sample": replay.sample_index,
-        "rollout": replay.rollout_n,
-    }
-    yield _facts({"split": split, **identity, "loop": replay.agent or None})
-    outcome = {
-        "status": replay.status,
-        "end": replay.end_reason,
-        "reward": replay.reward,
-        "advantage": replay.advantage,
-    }
-    yield _facts(outcome | {"seconds": replay.seconds})
+    place = {"step": replay.step, "group": replay.group_id, "sample": replay.sample_index, "rollout": replay.rollout_n}
+    yield _facts({"split": split, **place, "loop": replay.agent or None, "job": replay.job})
+    ending = {"status": replay.status, "end": replay.end_reason, "reward": replay.reward, "advantage": replay.advantage}
+    contexts = len(replay.contexts) if len(replay.contexts) > 1 else None
+    yield _facts(ending | {"seconds": replay.seconds, "fate": replay.fate, "contexts": contexts})
+    if replay.superseded:
+        yield "It is superseded: a later job went back and redid its step."
     if replay.imported:
         yield one_line(replay.imported)
     if replay.pruned:
         yield "Its tokens and text were pruned."
-
-    if only_turn in (None, 0):
-        for call in replay.calls_of(None):
-            yield from _call(call)
-    for turn in replay.turns:
-        if only_turn in (None, turn.turn):
-            yield from _turn(replay, turn, with_whole_prompt=only_turn is not None)
-            yield from _findings([finding for finding in findings if finding.turn == turn.turn])
-    if only_turn is None:
-        yield from _outcome(replay)
-        yield from _findings([finding for finding in findings if finding.turn not in {t.turn for t in replay.turns}])
+    for label in labels:
+        yield one_line(f"label {label.name}={shorten(label.value, 200)}  by {label.source}")
+        yield _Text(None, "", label.note)
 
 
-def _turn(replay: Replay, turn: Turn, *, with_whole_prompt: bool) -> Iterator[str]:
-    sizes = {"tokens in": turn.prompt_tokens or None, "out": turn.output_tokens, "seconds": turn.seconds}
-    status = {} if turn.status == "ok" else {"status": turn.status}
-    yield f"\n{click.style(f'Turn {turn.turn}', bold=True, underline=True)}  {_facts(status | sizes)}".rstrip()
+def _turn(replay: Replay, turn: Turn, with_whole_prompt: bool) -> Iterator[_Part]:
+    yield ""
+    context = next(each for each in replay.contexts if each.context == turn.context)
+    if context is not replay.contexts[0] and turn is context.turns[0]:
+        yield _context_heading(context)
+    facts = {
+        "context": turn.context if len(replay.contexts) > 1 else None,
+        "status": None if turn.status == "ok" else turn.status,
+        "tokens in": turn.prompt_tokens or None,
+        "out": turn.output_tokens,
+        "seconds": turn.seconds,
+        "reply": _FINISH_REASONS.get(turn.finish_reason or ""),
+    }
+    yield f"{click.style(f'Turn {turn.turn}', bold=True, underline=True)}  {_facts(facts)}".rstrip()
+    if turn.prompt_cut:
+        yield click.style("The start of this prompt was cut off to fit the limit.", "yellow")
     for compression in replay.compressions_of(turn.turn):
         yield from _compression(replay, turn, compression)
     if with_whole_prompt and (prompt := replay.prompt_ids(turn)):
-        yield from _block("whole prompt", replay.text(prompt), "cyan")
-    elif replay.is_rewritten(turn):
-        yield from _block(f"the new context, from token {turn.shared_tokens} on", replay.added_by(turn), "magenta")
+        yield _Text("whole prompt", "cyan", replay.text(prompt))
     else:
-        for message in new_messages(replay, turn):
-            yield from _block(message.role, message.text, "cyan")
+        yield from (_Text(message.role, "cyan", message.text) for message in new_messages(replay, turn))
     reply = read_reply(replay, turn)
-    yield from _block("reasoning", reply.reasoning, "blue")
-    yield from _block("model", reply.text, "blue")
-    yield from _block("error", turn.traceback or turn.error, "red")
+    yield _Text("reasoning", "blue", reply.reasoning)
+    yield _Text("model", "blue", reply.text)
+    yield _Text("error", "red", turn.traceback or turn.error)
     for call in replay.calls_of(turn.turn):
         yield from _call(call)
 
 
-def _compression(replay: Replay, turn: Turn, compression: Compression) -> Iterator[str]:
+def _context_heading(context: Context) -> str:
+    if context.forked_from is not None:
+        origin = f"a branch from turn {context.forked_from}"
+    else:
+        origin = f"inside the call of {context.call.tool}" if context.call else "with a prompt of its own"
+    name = f" ({context.name})" if context.name else ""
+    return click.style(one_line(f"Context {context.context}{name}: {origin}"), "magenta", bold=True)
+
+
+def _compression(replay: Replay, turn: Turn, compression: Compression) -> Iterator[_Part]:
     facts: dict[str, object] = {
         "kind": compression.kind,
         "tokens before": compression.tokens_before,
@@ -78,44 +153,35 @@ def _compression(replay: Replay, turn: Turn, compression: Compression) -> Iterat
     if compression.status == "ok" and (diff := compression_diff(replay, turn)):
         facts |= {"removed": diff.removed, "kept": diff.kept, "added": diff.added}
     yield f"{click.style('compression', 'magenta')}  {_facts(facts)}"
-    yield from _block("summary", compression.summary, "magenta")
-    yield from _block("error", compression.error, "red")
+    yield _Text("summary", "magenta", compression.summary)
+    yield _Text("error", "red", compression.error)
 
 
-def _call(call: Call) -> Iterator[str]:
+def _call(call: Call) -> Iterator[_Part]:
     title = click.style(one_line(f"call {call.tool or '(no name)'}"), "green" if call.status == "ok" else "red")
-    yield f"{title}  {_facts({'status': call.status, 'seconds': call.seconds})}"
-    yield from _indented(call.arguments or "")
-    yield from _block("error", call.traceback or call.error, "red")
-    yield from _block("returned" + ", and never shown to the model" * (call.delivered is None), call.result, "green")
-    if call.delivered != call.result:
-        yield from _block("the model was shown", call.delivered, "yellow")
+    inferred = "from the reply and the next prompt" if call.source == "inferred" else None
+    yield f"{title}  {_facts({'status': call.status, 'seconds': call.seconds, 'inferred': inferred})}"
+    yield _Text(None, "", None if call.is_environment else call.arguments)
+    yield _Text("error", "red", call.traceback or call.error)
+    is_shown = call.preview("delivered")[0] is not None
+    yield _Text("returned" + ", and never shown to the model" * (not is_shown), "green", result=(call, "result"))
+    if not call.is_shown_whole:
+        yield _Text("the model was shown", "yellow", result=(call, "delivered"))
 
 
-def _outcome(replay: Replay) -> Iterator[str]:
+def _outcome(replay: Replay) -> Iterator[_Part]:
     yield ""
-    yield from _block("error", replay.traceback or replay.error, "red")
+    yield _Text("error", "red", replay.traceback or replay.error)
     for reward in replay.rewards:
-        yield from _block("error in the reward", reward.traceback or reward.error, "red")
+        yield _Text("error in the reward", "red", reward.traceback or reward.error)
     for item in replay.sequences:
         sizes = {"tokens": item.prompt_tokens + item.response_tokens, "trained": item.trained_tokens}
         yield f"sequence {item.sequence}  {_facts(sizes | {'reward': item.reward, 'advantage': item.advantage})}"
 
 
-def _findings(findings: list[Finding]) -> Iterator[str]:
-    for finding in findings:
-        title = f"{finding.severity}: {finding.kind}"
-        yield from _block(title, f"{finding.detail}\n{finding.advice}", _SEVERITY_COLOURS[finding.severity])
-
-
-def _block(title: str, text: str | None, colour: str) -> Iterator[str]:
-    if text:
-        yield click.style(one_line(title), colour)
-        yield from _indented(text)
-
-
-def _indented(text: str) -> Iterator[str]:
-    return (f"    {line}" for line in printable(text).removesuffix("\n").split("\n") if text)
+def _findings(findings: list[Finding]) -> Iterator[_Part]:
+    for each in findings:
+        yield _Text(f"{each.severity}: {each.kind}", _SEVERITY_COLOURS[each.severity], f"{each.detail}\n{each.advice}")
 
 
 def _facts(facts: Mapping[str, object]) -> str:

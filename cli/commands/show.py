@@ -1,49 +1,74 @@
 """rollscope show"""
 
+import json
+from dataclasses import asdict
 from pathlib import Path
 
 import click
 
 from rollscope.cli.common import BadInput, directory_argument, open_store
 from rollscope.cli.transcript import transcript
-from rollscope.queries import QueryError, Replay, Store, load_replay
+from rollscope.integrations.export.settings import parse_steps
+from rollscope.queries import QueryError, RunError
 from rollscope.queries.checks.summary import findings_of_rollout
-from rollscope.queries.conversation.replay import as_json, ids_starting_with
+from rollscope.queries.conversation.replay import find_replay
+from rollscope.queries.export.replay_json import as_document
+from rollscope.queries.reports.labels import labels_of
 from rollscope.tracer.text import printable
+
+TEXT_CHARACTERS = 60_000
+JSON_CHARACTERS = 20_000_000
+
+
+def _turn_range(text: str) -> range:
+    try:
+        first, last = parse_steps(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is no range of turns. Give one such as 3-7.") from None
+    return range(first, last + 1)
 
 
 @click.command()
 @directory_argument
 @click.argument("trajectory_id", metavar="ID")
 @click.option("--turn", type=click.IntRange(min=0), help="Print only this turn, from 0, with its whole prompt.")
+@click.option("--turns", type=_turn_range, metavar="A-B", help="Print only these turns.")
 @click.option("--json", "is_json", is_flag=True, help="Print all that is on record, as one object.")
-def show(directory: Path, trajectory_id: str, turn: int | None, is_json: bool) -> None:
+@click.option(
+    "--max-chars",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Cut long texts, and then leave out turns, to print about this much. 0 sets no limit.  "
+    f"[default: {TEXT_CHARACTERS:,}, or {JSON_CHARACTERS:,} with --json or --turn]",
+)
+def show(
+    directory: Path, trajectory_id: str, turn: int | None, turns: range | None, is_json: bool, max_chars: int | None
+) -> None:
     """Print one rollout as a conversation. The start of its ID is enough."""
-    if is_json and turn is not None:
-        raise BadInput("--json prints the whole rollout, so it cannot go with --turn.")
+    if turn is not None and turns is not None:
+        raise BadInput("Give --turn or --turns, and not both.")
+    only = turns if turn is None else range(turn, turn + 1)
+    if max_chars is None:
+        max_chars = JSON_CHARACTERS if is_json or turn is not None else TEXT_CHARACTERS
     store = open_store(directory)
     try:
-        replay = _find(store, trajectory_id.strip())
-        if is_json:
-            click.echo(printable(as_json(replay)))
-            return
-        if turn is not None and all(other.turn != turn for other in replay.turns):
+        replay = find_replay(store, trajectory_id)
+        if only is not None and not any(other.turn in only for other in replay.turns):
             known = f"Its last is {replay.turns[-1].turn}." if replay.turns else "It has none."
-            raise BadInput(f"Rollout {replay.trajectory_id} has no turn {turn}. {known}")
+            raise BadInput(f"Rollout {replay.trajectory_id} has no turn {only[0]}. {known}")
+        labels = labels_of(store, replay.trajectory_id)
+        if is_json:
+            document = as_document(replay, only_turns=only, max_characters=max_chars or None)
+            document["labels"] = [asdict(label) | {"value": json.loads(label.value)} for label in labels]
+            if "left_out" in document:
+                document["left_out"]["how_to_get"] = (
+                    "Choose turns with --turns A-B, or lift the limit with --max-chars 0."
+                )
+            click.echo(printable(json.dumps(document, ensure_ascii=False)))
+            return
         findings = findings_of_rollout(store, replay).rows
-    except QueryError as error:
+        options = {"only_turns": only, "with_whole_prompt": turn is not None, "max_characters": max_chars or None}
+        for line in transcript(replay, findings, labels, **options):  # type: ignore[arg-type]
+            click.echo(line)
+    except (QueryError, RunError) as error:
         raise BadInput(error) from None
-    for line in transcript(replay, findings, turn):
-        click.echo(line)
-
-
-def _find(store: Store, prefix: str) -> Replay:
-    if replay := load_replay(store, prefix):
-        return replay
-    ids = ids_starting_with(store, prefix)
-    if len(ids) > 1:
-        raise BadInput(f"Several ids start with {prefix!r}, such as {', '.join(ids)}. Give more of one.")
-    if not ids or not (replay := load_replay(store, ids[0])):
-        advice = 'To list some: rollscope sql DIR "SELECT trajectory_id, step, reward FROM trajectories"'
-        raise BadInput(f"{store.directory} holds no rollout whose id starts with {prefix!r}. {advice}")
-    return replay

@@ -4,6 +4,8 @@ import re
 from typing import Any
 
 from rollscope.queries.conversation.masks import LEFT_OUT, Masks
+from rollscope.queries.conversation.messages import shorten as shorten
+from rollscope.queries.conversation.reader import Conversation
 from rollscope.tracer.secrets import mask
 from rollscope.tracer.tokens.vocabulary import Vocabulary
 
@@ -44,8 +46,18 @@ def message(role: str, text: str, **more: str) -> dict[str, Any]:
     return {"role": role, "parts": [part], **more}
 
 
-def shorten(text: str, limit: int | None) -> str:
-    """Both ends stay, because an error or an answer tends to come last."""
-    if limit is None or len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]}[… {len(text) - limit // 2 * 2:,} characters cut …]{text[len(text) - limit // 2 :]}"
+def input_messages(conversation: Conversation, turn: int) -> list[dict[str, Any]] | None:
+    """Only those that the turn adds. Whole prompts would grow with the square of a rollout's length."""
+    added = [each for each in conversation.exported_messages if each.turn == turn and not each.generated]
+    return [message(each.role, each.text) for each in added] or None
+
+
+def output_messages(conversation: Conversation, turn: int | None, finish_reason: str) -> list[dict[str, Any]] | None:
+    """The turn's reply. For None, the last reply of the first context, which is the rollout's answer."""
+    replies = [each for each in conversation.exported_messages if each.generated]
+    chosen = [each for each in replies if (each.context == 0 if turn is None else each.turn == turn)]
+    return [message("assistant", each.text, finish_reason=finish_reason) for each in chosen[-1:]] or None
+
+
+def transcript(conversation: Conversation) -> str:
+    return "".join(each.opening + each.text + each.closing for each in conversation.exported_messages)

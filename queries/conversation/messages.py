@@ -1,27 +1,25 @@
-"""Reads the text of prompts and replies as messages. It knows the common chat templates, and leaves others whole."""
+"""A replay's turns as a page or a terminal shows them: the new messages, and the reply's reasoning, text and calls."""
 
+import json
 import re
 from dataclasses import dataclass
+from itertools import accumulate
 
-from rollscope.queries.conversation.replay import Replay, Turn
+from rollscope.queries.conversation.replay import Call, Replay, Turn
+from rollscope.queries.conversation.templates import Message, mark_text, split_prompt
 
-_HEADER = re.compile(
-    r"<\|im_start\|>(\w+)\n"  # ChatML
-    r"|<\|start_header_id\|>(\w+)<\|end_header_id\|>\n*"  # Llama
-    r"|<start_of_turn>(\w+)\n"  # Gemma
-    r"|<\|(system|user|assistant|observation)\|>\n?"  # GLM, Phi
-)
-_BARE_HEADER = re.compile(r"(?m)\n?^(system|user|assistant|tool)\n")  # what is left once special tokens are dropped
-_ENDS = r"<\|(?:im_end|eot_id|eom_id|end|endoftext|begin_of_text)\|>|<end_of_turn>|<bos>"
-_FRAME = re.compile(rf"\A(?:\n*(?:{_ENDS}))+\n?|(?:(?:{_ENDS})\n?)+\Z")
-_CALL = re.compile(r"(?s)<tool_call>.*?</tool_call>")
-_RESULT_TAG = re.compile(r"</?tool_response>")
+__all__ = ["Message", "Reply", "new_messages", "read_reply", "shorten", "split_messages", "written_calls"]
 
-
-@dataclass(frozen=True)
-class Message:
-    role: str  # or "prompt", where the template is unknown
-    text: str
+_CALL_TAGS = {
+    "<tool_call>": "</tool_call>",
+    "<|tool_call>": "<tool_call|>",
+    "<seed:tool_call>": "</seed:tool_call>",
+    "<minimax:tool_call>": "</minimax:tool_call>",
+}
+_CALL_START = re.compile("|".join(map(re.escape, _CALL_TAGS)))
+_THINK, _THINK_END = "<think>", "</think>"
+# One of the messages of which a reply of gpt-oss consists.
+_CHANNEL = re.compile(r"(?s)(.*?)<\|message\|>(.*?)(?:<\|(?:end|call)\|>(?=<\|start\|>assistant)|\Z)")
 
 
 @dataclass(frozen=True)
@@ -31,36 +29,104 @@ class Reply:
 
 
 def split_messages(text: str) -> list[Message]:
-    headers = list(_HEADER.finditer(text))
-    if not headers and _BARE_HEADER.match(text):
-        headers = list(_BARE_HEADER.finditer(text))
-    roles = ["prompt", *(header[header.lastindex or 0] for header in headers)]
-    starts, stops = [0, *(header.end() for header in headers)], [*(header.start() for header in headers), len(text)]
-    bodies = (_FRAME.sub("", text[start:stop]) for start, stop in zip(starts, stops, strict=True))
-    return [Message(role, body) for role, body in zip(roles, bodies, strict=True) if body.strip()]
+    """For a prompt that is known only as text. One in an unknown template is one message with the role "prompt"."""
+    return split_prompt(mark_text(text), first_role="prompt").messages
 
 
 def new_messages(replay: Replay, turn: Turn) -> list[Message]:
-    """What a prompt added, apart from the tools' results, which belong to their calls."""
-    calls = replay.calls_of(turn.turn - 1)
-    shown = sorted((call.delivered.strip() for call in calls if call.delivered), key=len, reverse=True)
+    """What a prompt added, apart from the recorded results, which belong to their calls."""
+    if replay.speller is None and turn.prompt_text is None:
+        return [Message("prompt", numbers)] if (numbers := replay.added_by(turn)) else []
+    return [each for each in replay.conversation.messages_of(turn.turn) if not each.generated and each.call is None]
 
-    def says_more(message: Message) -> bool:
-        rest = message.text
-        for result in shown:
-            rest = rest.replace(result, "")
-        return _RESULT_TAG.sub("", rest).strip() not in ("", "<think>")
 
-    return list(filter(says_more, split_messages(replay.added_by(turn))))
+def written_calls(replay: Replay, turn: int) -> list[Call]:
+    """The calls of a turn that the model wrote as calls, and that could be read."""
+    calls = replay.calls_of(turn)
+    return [
+        call for call in calls if call.status != "malformed" and call.arguments is not None and not call.is_environment
+    ]
 
 
 def read_reply(replay: Replay, turn: Turn) -> Reply:
-    """The calls are left out of the text if each is on record as a call, with its arguments."""
-    said = _FRAME.sub("", replay.said_in(turn))
-    reasoning, closed, text = said.partition("</think>")  # Some templates open the reasoning in the prompt.
-    if not closed and not said.lstrip().startswith("<think>"):
-        reasoning, text = "", said
-    calls = [call for call in replay.calls_of(turn.turn) if call.status != "malformed" and call.arguments is not None]
-    if len(_CALL.findall(said)) == len(calls):
-        text = _CALL.sub("", text)
-    return Reply(reasoning.strip().removeprefix("<think>").strip(), text.strip("\n"))
+    """A call is left out of the text if it is on record, with its arguments."""
+    reply = next((each for each in replay.conversation.messages_of(turn.turn) if each.generated), None)
+    if reply is None:
+        return Reply("", replay.said_in(turn))
+    said, calls = reply.text, written_calls(replay, turn.turn)
+    if said.lstrip().startswith(("<|channel|>", "to=")) and "<|message|>" in said:
+        return _read_channels(said, len(calls))
+
+    spans = _call_spans(said, calls)
+    ends = [at for at in _reasoning_ends(replay, turn, said) if not any(start <= at < stop for start, stop in spans)]
+    is_open = said.lstrip().startswith(_THINK) or reply.opening.rstrip().endswith(_THINK)
+    # An import does not always show that the prompt opened the reasoning.
+    cut = ends[0] if ends and (is_open or not spans or ends[0] < spans[0][0]) else len(said) * is_open
+    start = cut + len(_THINK_END) * said.startswith(_THINK_END, cut)
+    text = ""
+    for call_start, call_stop in spans:
+        if call_start >= start:
+            text, start = text + said[start:call_start], call_stop
+    text += said[start:]
+    if len(calls) == 1 and not spans and _is_bare_call(text, calls[0]):
+        text = ""
+    return Reply(said[:cut].strip().removeprefix(_THINK).strip(), text.strip("\n"))
+
+
+def shorten(text: str, limit: int | None, length: int = 0) -> str:
+    """Both ends stay, because an error or an answer tends to come last.
+
+    `length` is that of the whole, if `text` is already only its two ends.
+    """
+    length = max(length, len(text))
+    half = len(text) // 2 if limit is None else min(limit, len(text)) // 2
+    if length == len(text) and (limit is None or length <= limit):
+        return text
+    return f"{text[:half]}[… {length - 2 * half:,} characters cut …]{text[len(text) - half :]}"
+
+
+def _call_spans(said: str, calls: list[Call]) -> list[tuple[int, int]]:
+    """Where the recorded calls stand. Their arguments say how many closing tags are only text."""
+    spans, position = [], 0
+    for call in calls:
+        for opening in _CALL_START.finditer(said, position):
+            closing, stop = _CALL_TAGS[opening[0]], opening.end()
+            for _ in range(1 + (call.arguments or "").count(closing)):
+                stop = said.find(closing, stop) + len(closing) if closing in said[stop:] else -1
+            before_name, name, _ = said[opening.end() : stop].partition(call.tool or "\0")
+            has_name_first = name and opening[0] not in before_name and _THINK_END not in before_name
+            if stop > 0 and (has_name_first or (name and '"arguments"' in before_name[:20])):
+                spans.append((opening.start(), position := stop))
+                break
+    return spans
+
+
+def _reasoning_ends(replay: Replay, turn: Turn, said: str) -> list[int]:
+    """Where `</think>` stands. If the tokenizer has a token for it, only that token counts."""
+    if _THINK_END not in said:
+        return []
+    if replay.speller and _THINK_END in map(replay.speller.spell, zip(replay.speller.special)) and turn.output_ids:
+        pieces = replay.pieces(turn.output_ids)
+        return [
+            at
+            for at, piece in zip(accumulate(map(len, pieces), initial=0), pieces, strict=False)
+            if piece == _THINK_END
+        ]
+    return [found.start() for found in re.finditer(_THINK_END, said)]
+
+
+def _read_channels(said: str, calls: int) -> Reply:
+    parts = [(found[1], found[2]) for found in _CHANNEL.finditer(said)]
+    is_recorded = calls >= sum("to=" in header for header, _ in parts)
+    reasoning = [text for header, text in parts if "analysis" in header and "to=" not in header]
+    spoken = [text for header, text in parts if (not is_recorded if "to=" in header else "analysis" not in header)]
+    return Reply("\n".join(reasoning), "\n".join(spoken))
+
+
+def _is_bare_call(text: str, call: Call) -> bool:
+    """Llama writes a call as JSON without tags."""
+    try:
+        written = json.loads(text.strip().removeprefix("<|python_tag|>"))
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(written, dict) and written.get("name") == call.tool

@@ -3,12 +3,14 @@
 import codecs
 import functools
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rollscope.queries.conversation.templates import MARKERS, opens_message
 from rollscope.queries.conversation.vocabularies import load_vocabulary
 from rollscope.queries.store import Store
 from rollscope.tracer.tokens.vocabulary import Vocabulary
@@ -20,6 +22,8 @@ REPLACEMENT = "\ufffd"
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + n): byte for n, byte in enumerate(_OTHERS)}
+# UTF-8 has no such byte, so it can fence a special token off from the text. Any other invalid byte reads the same.
+_FENCE, _OTHER_INVALID = b"\xff", b"\xfe"
 
 
 class Speller(dict[int, bytes]):
@@ -32,6 +36,17 @@ class Speller(dict[int, bytes]):
         self.special = frozenset(
             token["id"] for token in self._file.added_tokens if token.get("special") or _TAG.fullmatch(token["content"])
         )
+        added = [(token["id"], token["content"]) for token in self._file.added_tokens]
+        markers = {token: name for token, name in added or enumerate(self._file.pieces) if name in MARKERS}
+        self.openers = [token for token, name in markers.items() if opens_message(name)]
+        self._fenced = _Fenced(self, {token: _FENCE + name.encode() + _FENCE for token, name in markers.items()})
+
+    def spell(self, ids: Iterable[int]) -> str:
+        return b"".join(map(self.__getitem__, ids)).decode(errors="replace")
+
+    def parts(self, ids: Iterable[int]) -> list[str]:
+        """Text and a chat template's special tokens, by turns. Ordinary ids that spell such a token are text."""
+        return [part.decode(errors="replace") for part in b"".join(map(self._fenced.__getitem__, ids)).split(_FENCE)]
 
     def spell_all(self, id_lists: pa.ListArray) -> list[str]:
         """The text of each list. Arrow does the work, which makes it about ten times as quick as `decode`."""
@@ -79,12 +94,23 @@ class Speller(dict[int, bytes]):
         return {token: name for token, (name, _) in enumerate(entries)}  # Unigram lists names with their scores.
 
 
+class _Fenced(dict[int, bytes]):
+    def __init__(self, speller: Speller, markers: dict[int, bytes]) -> None:
+        super().__init__(markers)
+        self._speller = speller
+
+    def __missing__(self, token: int) -> bytes:
+        self[token] = self._speller[token].replace(_FENCE, _OTHER_INVALID)
+        return self[token]
+
+
 class _Model(msgspec.Struct):
     vocab: msgspec.Raw = msgspec.Raw()
 
 
 class _TokenizerFile(msgspec.Struct):
     added_tokens: list[dict[str, Any]] = []
+    pieces: list[str] = []  # in place of all the rest, for a tokenizer that has no tokenizer.json
     decoder: dict[str, Any] | None = None
     model: _Model = msgspec.field(default_factory=_Model)
 

@@ -1,0 +1,143 @@
+"""Text in SQL: the `messages` view and `turns.output_text`.
+
+Both are Python functions that DuckDB calls with the rows that a query's filters have kept, so no text is stored and
+none is decoded for a query that selects none. An exported file has no Python behind it, and gets a table instead.
+"""
+
+import functools
+import threading
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import duckdb
+import pyarrow as pa
+
+from rollscope.queries.conversation.loading import Rollouts, id_arrays, load_conversations
+from rollscope.queries.conversation.masks import Masks
+from rollscope.queries.conversation.reader import Conversation
+from rollscope.queries.conversation.token_bytes import load_speller
+from rollscope.queries.sql_files import read_sql
+from rollscope.queries.store import Store, Views
+from rollscope.queries.store.step_index import Step
+from rollscope.tracer.secrets import MASK
+
+ROLLOUTS_AT_ONCE = 512
+
+_MESSAGE = pa.struct(
+    [
+        *((name, pa.int64()) for name in ("context", "turn")),
+        *((name, pa.large_string()) for name in ("role", "text")),
+        ("position", pa.int64()),
+        ("generated", pa.bool_()),
+        *((name, pa.large_string()) for name in ("opening", "closing")),
+    ]
+)
+_MESSAGES_TYPE = (
+    "STRUCT(context BIGINT, turn BIGINT, role TEXT, text TEXT, position BIGINT, generated BOOLEAN, opening TEXT, "
+    "closing TEXT)[]"
+)
+
+# DuckDB keeps a bare pointer to a function, and Python's collector cannot see through a connection. So the functions
+# are this module's own, and find their store by a key. A connection that outlives its store opens the runs again.
+_stores: WeakValueDictionary[str, Store] = WeakValueDictionary()
+_directories: dict[str, Path] = {}
+_one_at_a_time = threading.Lock()  # More threads would only hold more text while they wait for the GIL.
+
+
+def copy_messages(store: Store, file: duckdb.DuckDBPyConnection) -> None:
+    """Give an exported file the messages of the rollouts that it holds."""
+    file.execute(read_sql("conversation/exported_messages"))
+    for run, step, ids in file.sql(
+        "SELECT run, step, list(trajectory_id) FROM stored.trajectories GROUP BY ALL"
+    ).fetchall():
+        for start in range(0, len(ids), ROLLOUTS_AT_ONCE):
+            found = load_conversations(store, run, [step], ids[start : start + ROLLOUTS_AT_ONCE])
+            rows = pa.table(
+                {"run": [run] * len(found), "trajectory_id": list(found), "each": _as_lists(found.values())}
+            )
+            file.from_arrow(rows).select("run, trajectory_id, unnest(each, recursive := true)").insert_into(
+                "stored.messages"
+            )
+
+
+def _define(connection: duckdb.DuckDBPyConnection, store: Store | None) -> None:
+    if store is None:
+        connection.execute(read_sql("conversation/exported_views"))
+        return
+    key = uuid.uuid4().hex
+    _stores[key], _directories[key] = store, store.directory.absolute()
+    rollout = ["TEXT", "TEXT", "BIGINT", "TEXT"]
+    for name, function, parameters, returned in (
+        ("rollscope_messages", _messages, rollout, _MESSAGES_TYPE),
+        ("rollscope_reply", _replies, [*rollout, "INTEGER[]"], "TEXT"),
+    ):
+        connection.create_function(name, function, parameters, returned, type="arrow", null_handling="special")  # type: ignore[call-overload]
+    connection.execute(read_sql("conversation/text_views").replace("$store", f"'{key}'"))
+
+
+TEXT_VIEWS = Views(("messages", "output_text"), _define)
+
+
+def _messages(keys: pa.Array, runs: pa.Array, steps: pa.Array, ids: pa.Array) -> pa.ChunkedArray:
+    store, lists = _store_of(keys[0].as_py()), []
+    with _one_at_a_time:
+        for start in range(0, len(ids), ROLLOUTS_AT_ONCE):
+            some = [column[start : start + ROLLOUTS_AT_ONCE].to_pylist() for column in (runs, steps, ids)]
+            found = {
+                run: load_conversations(store, run, each.steps, each.ids) for run, each in _by_run(store, *some).items()
+            }
+            lists.append(_as_lists(found[run][name] for run, _, name in zip(*some, strict=True)))
+    return pa.concat_arrays(lists)
+
+
+def _replies(keys: pa.Array, runs: pa.Array, steps: pa.Array, ids: pa.Array, outputs: pa.ChunkedArray) -> pa.Array:
+    store, names, rollouts = _store_of(keys[0].as_py()), runs.to_pylist(), ids.to_pylist()
+    spellers, masks, none = {}, {}, Masks()
+    with _one_at_a_time:
+        for run, some in _by_run(store, names, steps.to_pylist(), rollouts).items():
+            rows = some.table("tokenizers", mask=MASK).to_pylist()
+            by_digest = {digest: load_speller(store, run, digest) for digest in {row["tokenizer"] for row in rows}}
+            spellers |= {(run, row["trajectory_id"]): by_digest[row["tokenizer"]] for row in rows}
+            if masked := [row["trajectory_id"] for row in rows if row["has_masks"]]:
+                masks |= {
+                    (run, name): each.masks for name, each in load_conversations(store, run, some.steps, masked).items()
+                }
+        texts = [
+            masks.get(key, none).hide(speller.spell(output.tolist()))
+            if (speller := spellers.get(key)) and len(output)
+            else None
+            for key, output in zip(zip(names, rollouts, strict=True), id_arrays(outputs), strict=True)
+        ]
+    return pa.array(texts, pa.large_string())
+
+
+def _by_run(store: Store, runs: list[str], steps: list[Step], ids: list[str]) -> Mapping[str, Rollouts]:
+    members = defaultdict(set)
+    for run, step, name in zip(runs, steps, ids, strict=True):
+        members[run].add((step, name))
+    return {run: Rollouts(store, run, *map(set, zip(*pairs, strict=True))) for run, pairs in members.items()}
+
+
+def _as_lists(conversations: Iterable[Conversation]) -> pa.Array:
+    return pa.array(
+        [
+            [
+                (each.context, each.turn, each.role, each.text, position, each.generated, each.opening, each.closing)
+                for position, each in enumerate(conversation.messages)
+            ]
+            for conversation in conversations
+        ],
+        pa.list_(_MESSAGE),
+    )
+
+
+def _store_of(key: str) -> Store:
+    return _stores.get(key) or _reopened(key)
+
+
+@functools.lru_cache(maxsize=2)
+def _reopened(key: str) -> Store:
+    return Store(_directories[key])
