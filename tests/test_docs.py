@@ -1,6 +1,7 @@
 """The manual's examples run, and it leaves no command, option or view out."""
 
 import re
+import runpy
 from dataclasses import fields
 from pathlib import Path
 
@@ -58,12 +59,17 @@ def test_nothing_is_undocumented(recorder, run):
         "mcp.md": [f"| `{field.name}` |" for field in fields(Settings)],
         "queries.md": [f"| `{view}` |" for (view,) in tuples(run, "SHOW TABLES")],
         "storage-format.md": [*raw.TAGS, *(f"`{table}`" for table in TABLES)],
-        "findings.md": [f"`{kind}`" for kind in KINDS],
         "compression.md": [
             field.name for options in (Summarizer, SlidingWindow, ContextState) for field in fields(options)
         ],
     }
     assert [(name, term) for name, terms in expected.items() for term in terms if term not in page(name)] == []
+
+
+def test_the_table_of_findings_is_up_to_date():
+    with_tables = runpy.run_path(ROOT / "scripts/findings_table.py")["with_tables"]
+    assert with_tables(page("findings.md")) == page("findings.md"), "Run scripts/findings_table.py."
+    assert [kind for kind in KINDS if f"| `{kind}` |" not in page("findings.md")] == []
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))

@@ -8,7 +8,6 @@ import signal
 import stat
 import sys
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -18,18 +17,16 @@ import click
 from rollscope.cli.common import BadInput, directory_argument
 from rollscope.integrations.sizes import parse_size
 from rollscope.maintenance.pruning import Plan, Pruner, size_of
-from rollscope.queries import QueryError, RunError, Store
+from rollscope.queries import QueryError, RunError
 from rollscope.queries.checks.findings import SEVERITIES
 from rollscope.queries.export.selection import ANY_FINDING, finding_filters
+from rollscope.queries.following import Follower
 from rollscope.tracer.text import one_line
 
 DEFAULT_KEEP_STEPS = 10
 POLL_SECONDS = 5.0
-# In a run so large that a look takes long, looks that find nothing to do take at most this share of the time.
-IDLE_SHARE = 0.1
 # A follower prunes to this share of the budget, so that it works in a few large batches.
 FOLLOW_SHARE = 0.9
-MEMORY_LIMIT = "2GB"
 
 
 def _parse_size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
@@ -100,7 +97,7 @@ def prune(
 class _Job:
     def __init__(self, directory: Path, max_size: int | None, keep_steps: int, ignored: tuple[str, ...]) -> None:
         self._directory, self._max_size, self._keep_steps, self._ignored = directory, max_size, keep_steps, ignored
-        self._pruner: Pruner | None = None  # A follower reads nothing for as long as the run is within its budget.
+        self._follower = Follower(directory, _log, pause=POLL_SECONDS, longest_pause=math.inf)
 
     def once(self, *, dry_run: bool, asks: bool) -> bool:
         """Returns whether the budget is met, or would be. Sizes are estimated, so that can take a second round."""
@@ -131,14 +128,7 @@ class _Job:
         if not _exit_with_input_pipe():
             size_of(self._directory)  # Whoever typed a wrong name is told at once.
         warn_once = functools.cache(_log)
-        while True:
-            started, has_pruned = time.monotonic(), False
-            try:
-                has_pruned = self._keep_up(warn_once)
-            except (RunError, QueryError, OSError) as error:  # A shared filesystem comes back, and so does room on it.
-                self._pruner = None
-                warn_once(f"{one_line(str(error))} Trying again.")
-            time.sleep(POLL_SECONDS if has_pruned else max(POLL_SECONDS, (time.monotonic() - started) / IDLE_SHARE))
+        self._follower.run(lambda: self._keep_up(warn_once))
 
     def _keep_up(self, warn: Callable[[str], None]) -> bool:
         """Returns whether it pruned anything."""
@@ -156,19 +146,20 @@ class _Job:
     def _is_over(self, size: int) -> bool:
         return self._max_size is None or size > self._max_size
 
+    def _pruner(self) -> Pruner:
+        """The runs are not opened for as long as they are within their budget."""
+        return Pruner(self._follower.store(), keep_steps=self._keep_steps, ignored_findings=self._ignored)
+
     def _plan(self, size: int, share: float = 1.0) -> list[Plan]:
-        if self._pruner is None:
-            store = Store(self._directory, memory_limit=MEMORY_LIMIT)
-            self._pruner = Pruner(store, keep_steps=self._keep_steps, ignored_findings=self._ignored)
-        return self._pruner.plan(math.inf if self._max_size is None else size - self._max_size * share)
+        return self._pruner().plan(math.inf if self._max_size is None else size - self._max_size * share)
 
     def _apply(self, plans: list[Plan], *, shows_progress: bool) -> None:
-        assert self._pruner is not None
+        pruner = self._pruner()
         batches = sum(len(plan.batches) for plan in plans)
         with click.progressbar(length=batches, file=sys.stderr, hidden=not shows_progress) as bar:
             for plan in plans:
                 if not plan.is_empty:
-                    self._pruner.apply(plan, on_batch=lambda: bar.update(1))
+                    pruner.apply(plan, on_batch=lambda: bar.update(1))
 
     def _why_no_more(self) -> str:
         newest = f"the newest {self._keep_steps} steps (see --keep-steps), " * bool(self._keep_steps)

@@ -8,13 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from rollscope.queries import QueryError, RunError, Store
+from rollscope.queries import Store
 from rollscope.queries.export.selection import Selection
-from rollscope.queries.reports.stuck import confirm_silence
+from rollscope.queries.following import Follower
 
-MEMORY_LIMIT = "2GB"  # for DuckDB, which would otherwise help itself to most of a training node
-POLL_SECONDS, LONGEST_POLL = 1.0, 30.0
-IDLE_REST = 10  # After a look that found nothing, it rests this many times as long as the look took.
+POLL_SECONDS = 1.0
 # The trainer can exit before its workers, whose open calls become `lost` only when they have gone too.
 WORKERS_PATIENCE = 30.0
 _GONE = ("exited", "lost")
@@ -44,36 +42,27 @@ class Export(Protocol):
 
 def follow(directory: Path, export: Export, plan: Plan, job: str | None) -> None:
     """Until interrupted, or until the end of the job whose trainer is the writer `job`. It waits for a first run."""
-    store: Store | None = None
-    last_problem = None
-    while True:
-        started, was_busy = time.monotonic(), False
+    follower, is_away = Follower(directory, plan.warn), False
+
+    def look() -> bool:
+        nonlocal is_away
+        store = follower.store()
+        if is_last := _has_ended(store, job):
+            _await_workers(store, job)
         try:
-            if store is None:
-                store = Store(directory, memory_limit=MEMORY_LIMIT)
-                confirm_silence(store)
-            store.refresh()
-            if is_last := _has_ended(store, job):
-                _await_workers(store, job)
-            was_busy, last_problem = export.catch_up(store, is_last=is_last), None
-            if is_last:
-                return
-            plan.progress("")
+            was_busy, is_away = export.catch_up(store, is_last=is_last), False
         except Outage as outage:
-            assert store is not None
-            store.refresh()
-            if _has_ended(store, job):
+            if _has_ended(follower.store(), job):
                 raise
-            if last_problem is None:
-                plan.warn(last_problem := f"{outage} Trying again.")
-        except (RunError, QueryError) as error:  # A shared filesystem comes back, and a pruned file is done without.
-            if job and last_problem and _input_has_ended():
-                raise
-            if (problem := str(error).splitlines()[0]) != last_problem:
-                plan.warn(f"{problem} Trying again.")
-            store, last_problem = None, problem
-        rest = (time.monotonic() - started) * (1 if was_busy else IDLE_REST)
-        time.sleep(min(max(rest, POLL_SECONDS), LONGEST_POLL))
+            if not is_away:
+                plan.warn(f"{outage} Trying again.")
+            was_busy, is_away = False, True
+        else:
+            follower.is_finished = is_last
+            plan.progress("")
+        return was_busy
+
+    follower.run(look, gives_up=lambda: bool(job) and _input_has_ended())
 
 
 def _has_ended(store: Store, job: str | None) -> bool:
