@@ -1,7 +1,7 @@
 -- A finding keeps its rollout whole if it is more than a note, or if it could not be made again without the text.
 WITH flags AS (
     SELECT trajectory_id, min(kind) AS flag
-    FROM audit.findings
+    FROM all_findings
     WHERE (severity <> 'info' OR kind = 'forgotten_result') AND NOT list_contains(string_split($ignored, ' '), kind)
     GROUP BY trajectory_id
 ), trained AS (

@@ -57,9 +57,9 @@ class FindingGroup:
 
 def _define_view(connection: duckdb.DuckDBPyConnection, _: object) -> None:
     union = " UNION ALL ".join(f"({findings_sql(checks)})" for checks in BY_QUERY.values())
-    connection.execute(f"CREATE VIEW audit.findings AS {union}")  # Those of abandoned attempts too.
+    connection.execute(f"CREATE VIEW all_findings AS {union}")  # Those of abandoned attempts too.
     connection.execute(
-        "CREATE VIEW findings AS FROM audit.findings "
+        "CREATE VIEW findings AS FROM all_findings "
         "ANTI JOIN (SELECT run, trajectory_id FROM stored.trajectories WHERE superseded) USING (run, trajectory_id)"
     )
 

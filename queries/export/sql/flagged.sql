@@ -1,7 +1,7 @@
 -- A finding about a group names one of its rollouts, and makes sense only beside the others.
 WITH found AS MATERIALIZED (
     SELECT trajectory_id, IF(starts_with(kind, 'group_'), group_id, NULL) AS group_id
-    FROM audit.findings
+    FROM all_findings
     WHERE run = $run AND step IS NOT DISTINCT FROM $step AND (list_contains($wanted, kind) OR list_contains($wanted, severity))
 )
 SELECT trajectory_id

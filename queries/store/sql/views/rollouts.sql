@@ -75,7 +75,7 @@ CREATE VIEW stored.rollout_totals AS
 SELECT
     trajectories.*, epoch(ended_at - started_at) AS seconds, coalesce(turns, 0) AS turns, output_tokens, longest_context,
     coalesce(calls, 0) AS calls, coalesce(failed_calls, 0) AS failed_calls, coalesce(compressions, 0) AS compressions
-FROM trajectories
+FROM main.trajectories
 LEFT JOIN (
     SELECT
         run, trajectory_id, count(*) AS turns, sum(output_tokens)::BIGINT AS output_tokens,
