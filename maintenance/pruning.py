@@ -104,7 +104,7 @@ class Pruner:
         abandoned = follower.abandoned_steps()
         steps = sorted(self._store.step_versions(run), key=lambda step: (step is not None, step not in abandoned, step))
         is_live = any(follower.state_of(writer) in ("alive", "silent") for writer in follower.writers)
-        numbered = [step for step in steps if step is not None and step not in abandoned]
+        numbered = [step for step in steps if step is not None]
         kept = set(numbered[::-1][: max(self._keep_steps, LIVE_STEPS * is_live)])
 
         blobs = BlobLedger(self._store, run)

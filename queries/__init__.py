@@ -2,11 +2,13 @@
 
 from rollscope.queries.checks.findings import FINDINGS_VIEW
 from rollscope.queries.conversation.replay import Replay, load_replay
+from rollscope.queries.conversation.text_views import TEXT_VIEWS
 from rollscope.queries.reports.stuck import problems, stuck_calls
 from rollscope.queries.store import QueryError, Store, add_views, connect
 from rollscope.tracer.format.layout import RunError
 from rollscope.tracer.stuck.diagnosis import OpenCall, Problem
 
+add_views(TEXT_VIEWS)
 add_views(FINDINGS_VIEW)
 
 __all__ = [

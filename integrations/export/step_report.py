@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from rollscope.integrations.export.following import Plan
-from rollscope.integrations.export.messages import prompt_of, shorten, text_of
+from rollscope.integrations.export.messages import transcript
 from rollscope.queries import Store
-from rollscope.queries.conversation.masks import Masks
-from rollscope.queries.conversation.vocabularies import load_vocabulary
-from rollscope.queries.export.masks import masks_of_step
+from rollscope.queries.conversation.loading import load_conversations
+from rollscope.queries.conversation.messages import shorten
 from rollscope.queries.export.selection import selected_rollouts
-from rollscope.queries.export.steps import Batch, Flag, RolloutFigures, flags, rollout_figures, turn_texts
+from rollscope.queries.export.steps import Batch, Flag, RolloutFigures, flags, rollout_figures
 from rollscope.queries.reports.overview import StepPoint, step_point
 
 MAX_FLAGGED = 50
@@ -54,14 +53,9 @@ def report_step(store: Store, run: str, batch: Batch, plan: Plan, samples: int) 
         "sampled": sorted(chosen)[:samples],  # Ids are random.
     }
 
-    transcripts: dict[str, str] = defaultdict(str)
     shown = [*members["flagged"], *members["sampled"]]
-    masks = masks_of_step(store, run, batch.step, shown) if plan.content else {}
-    for turn in turn_texts(store, run, batch.step, shown) if plan.content else ():
-        vocabulary, hidden = load_vocabulary(store, run, turn.tokenizer), masks.get(turn.trajectory_id, Masks())
-        prompt = prompt_of(vocabulary, turn.new_prompt_ids, turn.prompt_text, hidden, turn.turn)
-        reply = text_of(vocabulary, turn.output_ids, turn.output_text, hidden)
-        transcripts[turn.trajectory_id] += (prompt or "") + (reply or "")
+    conversations = load_conversations(store, run, [batch.step], shown) if plan.content else {}
+    transcripts = defaultdict(str, {name: transcript(each) for name, each in conversations.items()})
 
     def row(rollout: RolloutFigures) -> list[Any]:
         own = by_rollout[rollout.trajectory_id]

@@ -17,6 +17,7 @@ from rollscope.queries.store.database import Database
 from rollscope.queries.store.follower import RunFollower
 from rollscope.queries.store.scopes import Line, Scope
 from rollscope.queries.store.step_index import Step
+from rollscope.queries.store.tables import Cursor
 
 QueryError = duckdb.Error
 ResultT = TypeVar("ResultT")
@@ -140,14 +141,15 @@ class Store:
         """As `fetch`, in Arrow, where token ids take a tenth of the memory."""
 
         def read() -> pa.Table:
-            with self._execute(query, parameters) as cursor:
-                return cursor.to_arrow_table()
+            with self._prepare(query, parameters) as (cursor, sql, values):
+                return cursor.sql(sql, params=values).to_arrow_table()
 
         return self._retry(read)
 
     def stream(self, query: str, result: type[ResultT], **parameters: Any) -> Iterator[ResultT]:
         """As `fetch`, a few rows at a time. It cannot start again, so it raises `DamagedFile` where `fetch` goes on."""
-        with self._execute(query, parameters) as cursor:
+        with self._prepare(query, parameters) as (cursor, sql, values):
+            cursor.execute(sql, values)
             names = [column[0] for column in cursor.description]
             while rows := cursor.fetchmany(STREAM_ROWS):
                 yield from (result(**dict(zip(names, row, strict=True))) for row in rows)
@@ -182,7 +184,8 @@ class Store:
         return read()
 
     @contextmanager
-    def _execute(self, query: str, parameters: dict[str, Any]) -> Iterator[duckdb.DuckDBPyConnection]:
+    def _prepare(self, query: str, parameters: dict[str, Any]) -> Iterator[tuple[Cursor, str, dict[str, Any]]]:
+        """A cursor with the query's scope, its SQL, and the parameters that the SQL has."""
         sql = query if isinstance(query, Sql) else read_sql(query)
         run, step, steps, trajectory_id = map(parameters.get, _SCOPE_PARAMETERS)
         if steps is not None:
@@ -192,7 +195,7 @@ class Store:
         unused = set(_SCOPE_PARAMETERS) - _parameters_of(sql)
         line = self.line if trajectory_id is None else self.holding(trajectory_id).line
         with self._cursor(Scope(run, None if steps is None else set(steps), trajectory_id, line), sql) as cursor:
-            yield cursor.execute(sql, {name: value for name, value in parameters.items() if name not in unused})
+            yield cursor, sql, {name: value for name, value in parameters.items() if name not in unused}
 
     @contextmanager
     def _cursor(self, scope: Scope, sql: str | None = None) -> Iterator[duckdb.DuckDBPyConnection]:

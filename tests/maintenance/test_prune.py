@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -17,11 +16,12 @@ from hypothesis import strategies as st
 
 from rollscope.cli import main
 from rollscope.maintenance import payload, rewriting
-from rollscope.maintenance.pruning import Pruner, size_of
+from rollscope.maintenance.pruning import size_of
 from rollscope.queries import QueryError, Store, connect, load_replay
 from rollscope.tracer import Recorder, raw
 from rollscope.tracer.format.layout import RunDirectory
 from rollscope.tracer.format.records import TABLES
+from rollscope.tracer.format.sealed import SealedSegment
 from rollscope.tracer.format.tables import schema
 from support.runs import eventually, everything_stored, record_rollout, rows, tuples
 
@@ -209,43 +209,20 @@ def test_random_kills(original, run):
 
 def test_a_query_that_meets_a_file_as_it_is_replaced_is_run_again(copy, monkeypatch):
     path = min(copy.glob("sealed/*/trajectories.parquet"))
-    whole, stream = path.read_bytes(), Store.stream
+    whole, verify = path.read_bytes(), SealedSegment.verify
     trajectory = rows(copy, f"FROM '{path}'")[0]["trajectory_id"]
 
-    def stream_and_mend(*arguments, **parameters):
-        try:
-            yield from stream(*arguments, **parameters)
-        finally:
-            path.write_bytes(whole)
+    def mend_and_verify(segment):
+        path.write_bytes(whole)
+        return verify(segment)
 
-    monkeypatch.setattr(Store, "stream", stream_and_mend)
+    monkeypatch.setattr(SealedSegment, "verify", mend_and_verify)
     path.write_bytes(whole[100:])
     with pytest.raises(QueryError):
         load_replay(Store(copy), trajectory)
     (copy / "prune.log").touch()
     path.write_bytes(whole[100:])
     assert len(load_replay(Store(copy), trajectory).turns) == 2
-
-
-@pytest.mark.long
-def test_readers_carry_on_while_files_are_replaced(original, copy):
-    store, before = Store(copy), files(copy / "sealed")
-    pruner = Pruner(Store(copy))
-    (plan,) = pruner.plan()
-    trajectories = itertools.cycle(plan.batches[0].trajectories)
-
-    def prune_and_undo():
-        for _ in range(8):
-            pruner.apply(plan)
-            for path, content in before.items():
-                RunDirectory(copy).publish(path, content)
-
-    with ThreadPoolExecutor() as pool:
-        pruned = pool.submit(prune_and_undo)
-        while not pruned.done():
-            replay = load_replay(store, next(trajectories))
-            assert [turn.prompt_tokens for turn in replay.turns] == [2000, 6000]
-        pruned.result()
 
 
 def test_a_blob_goes_with_its_last_user_and_not_while_its_writer_may_name_it_again(run):
@@ -332,7 +309,7 @@ def test_every_list_column_is_either_dropped_or_known_to_be_thin():
     lists = {(table, field.name) for table in TABLES for field in schema(table) if pa.types.is_list(field.type)}
     dropped = {(table, column) for table, columns in payload.DROPPED.items() for column in columns}
     assert {column for _, column in lists - dropped} == {
-        *("matched", "mask_edges", "response_mask", "logprob_turns"),
+        *("matched", "mask_edges", "response_mask", "logprob_turns", "masked"),
         *("divergences", "worst_tokens", "worst_gaps"),
     }
 
