@@ -3,19 +3,24 @@
 import asyncio
 import random
 import weakref
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import mcp_types
 
+from rollscope.integrations.mcp.clock import PAUSE_SECONDS, loop_clock, running_timeout
 from rollscope.integrations.mcp.connection import Connection
 from rollscope.integrations.mcp.faults import Fault
 from rollscope.integrations.mcp.gym import Episode
-from rollscope.integrations.mcp.limiter import Limiter
+from rollscope.integrations.mcp.limiter import CallQueue, Limiter
 from rollscope.integrations.mcp.report import Report
 from rollscope.integrations.mcp.results import check_size
 from rollscope.integrations.mcp.servers import Server
 from rollscope.integrations.mcp.settings import Settings
 from rollscope.tracer import ToolCall, Trajectory
+from rollscope.tracer.losses import logger
 
 FIRST_BACKOFF_SECONDS = 0.5
 # A handshake may outlast the calls that wait for it, so that a slow server still starts under a short `timeout`.
@@ -24,9 +29,31 @@ MIN_CONNECT_SECONDS = 60.0
 _jitter = random.Random()  # The global generator belongs to training.
 
 
+@dataclass
+class _Budget:
+    """What is left of a call's `timeout`."""
+
+    seconds: float
+
+    @asynccontextmanager
+    async def spending(self) -> AsyncIterator[None]:
+        started = loop_clock().now()
+        try:
+            async with running_timeout(self.seconds):
+                yield
+        finally:
+            self.seconds -= loop_clock().now() - started
+
+
 class ServerClient:
-    def __init__(self, server: Server, settings: Settings, limiter: Limiter | None) -> None:
+    """`tools` are those that the server listed at start-up."""
+
+    def __init__(
+        self, server: Server, settings: Settings, limiter: Limiter | None, tools: Sequence[mcp_types.Tool] = ()
+    ) -> None:
         self.server, self.settings, self._limiter = server, settings, limiter
+        self._known_tools = list(tools)
+        self._queues: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, CallQueue] = weakref.WeakKeyDictionary()
         self.connect_timeout = max(settings.timeout, MIN_CONNECT_SECONDS)
         self._shared: dict[asyncio.AbstractEventLoop, Connection] = {}
         self._sessions: weakref.WeakKeyDictionary[Trajectory, Connection] = weakref.WeakKeyDictionary()
@@ -40,27 +67,33 @@ class ServerClient:
         call: ToolCall,
         trajectory: Trajectory,
     ) -> mcp_types.CallToolResult:
-        """Raises only `Fault`. The deadline covers connecting, calling and backing off, but not our own queue."""
-        report, loop = Report(call, self.server), asyncio.get_running_loop()
-        meta, remaining = {**meta, **report.trace_context()}, self.settings.timeout
+        """Raises only `Fault`. The deadline covers connecting, calling and backing off, but not our queue or pauses."""
+        report, clock = Report(call, self.server), loop_clock()
+        meta, budget, retries = {**meta, **report.trace_context()}, _Budget(self.settings.timeout), 0
         try:
-            for retries in range(self.settings.max_retries + 1):
-                started, queued_before = loop.time(), call.queued_seconds()
-                try:
-                    result = await self._attempt(tool.name, arguments, meta, report, trajectory, started + remaining)
-                except Fault as fault:
-                    report.attempted(fault)
-                    pause = max(fault.retry_after or 0, FIRST_BACKOFF_SECONDS * 2**retries * _jitter.uniform(0.5, 1))
-                    remaining -= loop.time() - started - (call.queued_seconds() - queued_before) + pause
-                    if retries == self.settings.max_retries or remaining <= 0 or not self._may_retry(tool, fault):
-                        raise
+            with clock.watching():
+                while True:
+                    paused_before = clock.paused()
+                    try:
+                        result = await self._attempt(tool.name, arguments, meta, report, trajectory, budget)
+                        break
+                    except Fault as fault:
+                        report.attempted(fault)
+                        delay = max(
+                            fault.retry_after or 0, FIRST_BACKOFF_SECONDS * 2**retries * _jitter.uniform(0.5, 1)
+                        )
+                        budget.seconds -= delay
+                        # The SDK and the HTTP client have timers of their own, which our pause may have run down.
+                        is_our_doing = not fault.may_have_run and clock.paused() - paused_before > PAUSE_SECONDS
+                        may_retry = retries < self.settings.max_retries and self._may_retry(tool, fault)
+                        if budget.seconds <= 0 or not (may_retry or is_our_doing):
+                            raise
+                        retries += not is_our_doing
                     with report.phase("backoff"):
-                        await asyncio.sleep(pause)
-                else:
-                    report.attempted(None)
-                    check_size(result)
-                    return result
-            raise AssertionError("The last attempt returns or raises.")
+                        await asyncio.sleep(delay)
+            report.attempted(None)
+            check_size(result)
+            return result
         finally:
             report.finish()
 
@@ -77,21 +110,19 @@ class ServerClient:
         meta: dict[str, Any],
         report: Report,
         trajectory: Trajectory,
-        deadline: float,
+        budget: _Budget,
     ) -> mcp_types.CallToolResult:
         try:
-            async with asyncio.timeout_at(deadline) as timeout:
-                with report.phase("connect"):
+            with report.phase("connect"):
+                async with budget.spending():
                     connection = await self._connect(trajectory)
-                # Only now, or calls would pile up behind a slow handshake and then leave all at once.
-                if self._limiter is not None:
-                    left = deadline - asyncio.get_running_loop().time()
-                    timeout.reschedule(None)
-                    with report.phase("queue"):
-                        await asyncio.sleep(await self._limiter.reserve())
-                    timeout.reschedule(asyncio.get_running_loop().time() + left)
-                    await connection.ready()  # It may have closed meanwhile.
-                with report.phase("call"):
+            # Only now, or calls would pile up behind a slow handshake and then leave all at once.
+            if queue := self._queue():
+                with report.phase("queue"):
+                    await queue.wait()
+                await connection.ready()  # It may have closed meanwhile.
+            with report.phase("call"):
+                async with budget.spending():
                     result: mcp_types.CallToolResult = await connection.call(tool, arguments, meta, report)
                     return result
         except TimeoutError:
@@ -99,12 +130,31 @@ class ServerClient:
             summary = f"no {'answer' if was_sent else 'connection'} within {self.settings.timeout:g} s"
             raise Fault(summary, error_type="timeout", may_have_run=was_sent) from None
 
+    def _queue(self) -> CallQueue | None:
+        if self._limiter is None or self.settings.rate_limit is None:
+            return None
+        return self._queues.setdefault(asyncio.get_running_loop(), CallQueue(self._limiter, self.settings.rate_limit))
+
     async def _connect(self, trajectory: Trajectory) -> Connection:
         if episode := self.episodes.get(trajectory):
             await episode.start()
         connection = self._shared_connection() if self.settings.session == "shared" else self._session_of(trajectory)
         await connection.ready()
+        if connection.tools is not self._known_tools:
+            self._warn_of_changes(connection.tools)
         return connection
+
+    def _warn_of_changes(self, tools: list[mcp_types.Tool]) -> None:
+        before, now = ({tool.name: tool.input_schema for tool in each} for each in (self._known_tools, tools))
+        changed = sorted(name for name in before | now if before.get(name) != now.get(name))
+        if before and changed:
+            logger.warning(
+                "rollscope: MCP server %s has added, removed or changed the tools %s. The model is still offered "
+                "those that it listed at start-up. Restart the job to offer the new ones.",
+                self.server.name,
+                ", ".join(map(repr, changed)),
+            )
+        self._known_tools = tools
 
     def _shared_connection(self) -> Connection:
         loop = asyncio.get_running_loop()

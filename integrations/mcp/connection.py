@@ -2,11 +2,13 @@
 
 import asyncio
 import contextvars
+from contextlib import suppress
 from typing import Any
 
 import mcp_types
 from fastmcp import Client
 
+from rollscope.integrations.mcp.clock import running_timeout
 from rollscope.integrations.mcp.faults import Exchange, Fault, current_exchange, fault_of
 from rollscope.integrations.mcp.report import Report, current_report
 from rollscope.integrations.mcp.servers import Server
@@ -85,7 +87,9 @@ class Connection:
         opening = spawn(self._open(stateful, client_info))
         try:
             either = (opening, self._handshake.abandoned)
-            await asyncio.wait(either, timeout=connect_timeout, return_when=asyncio.FIRST_COMPLETED)
+            with suppress(TimeoutError):
+                async with running_timeout(connect_timeout):
+                    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not opening.done():
                 silent = Fault(f"no handshake within {connect_timeout:g} s", error_type="timeout", is_transient=True)
                 self._retire(self._handshake.fault or silent)

@@ -10,7 +10,10 @@ from rollscope.tracer.text import describe_error, storable
 
 
 class Fault(Exception):
-    """`summary` is short and goes to the model. `detail`, such as a body or stderr, goes on record only."""
+    """`summary` is short and goes to the model. `detail`, such as a body or stderr, goes on record only.
+
+    `summary` is not masked, since only its own server's credentials may be hidden from the model. `str()` is.
+    """
 
     def __init__(
         self,
@@ -23,8 +26,8 @@ class Fault(Exception):
         retry_after: float | None = None,
         ends_session: bool = False,
     ) -> None:
-        self.summary, self.detail = storable(summary), storable(detail).strip()
-        super().__init__(self.summary, self.detail)
+        self.summary, self.detail = summary.encode(errors="backslashreplace").decode(), storable(detail).strip()
+        super().__init__(storable(summary), self.detail)
         self.error_type = error_type
         self.may_have_run = may_have_run
         self.is_transient = is_transient
@@ -32,7 +35,7 @@ class Fault(Exception):
         self.ends_session = ends_session
 
     def __str__(self) -> str:
-        return f"{self.summary}: {self.detail}" if self.detail else self.summary
+        return storable(f"{self.summary}: {self.detail}" if self.detail else self.summary)
 
     def before_the_call(self) -> "Fault":
         """This fault, as met while connecting. It is a copy because many calls wait for one connection."""

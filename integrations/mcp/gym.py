@@ -6,6 +6,7 @@ from typing import Any
 
 import httpx2
 
+from rollscope.integrations.mcp.clock import running_timeout
 from rollscope.integrations.mcp.faults import Fault
 from rollscope.integrations.mcp.http import network_fault, ssl_context, status_fault
 from rollscope.integrations.mcp.servers import Server
@@ -17,7 +18,7 @@ SEED_FOR_ZERO = 2**31 - 1
 
 class Episode:
     def __init__(self, server: Server, seed: int | None, settings: Settings) -> None:
-        self._server, self._settings = server, settings
+        self.server, self._settings = server, settings
         self._seed = SEED_FOR_ZERO if seed == 0 else seed
         self._id = uuid.uuid4().hex
         self._lock = asyncio.Lock()
@@ -55,7 +56,7 @@ class Episode:
         """All of these are safe to repeat, as an episode is reset only before its first move."""
         retries = 0
         try:
-            async with asyncio.timeout(self._settings.timeout):
+            async with running_timeout(self._settings.timeout):
                 while True:
                     try:
                         return await self._request_once(endpoint, body)
@@ -69,9 +70,9 @@ class Episode:
             raise Fault(summary, error_type="timeout") from None
 
     async def _request_once(self, endpoint: str, body: object) -> Any:
-        url = httpx2.URL(self._server.url)
+        url = httpx2.URL(self.server.url)
         url = url.copy_with(path=f"{url.path.rstrip('/').rpartition('/')[0]}/control/{endpoint}")
-        headers = {**dict(self._server.headers), "mcp-session-id": self._id}
+        headers = {**dict(self.server.headers), "mcp-session-id": self._id}
         try:
             async with httpx2.AsyncClient(verify=ssl_context(), timeout=None) as client:
                 response = await client.request("POST" if body else "GET", url, json=body, headers=headers)

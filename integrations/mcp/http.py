@@ -16,6 +16,7 @@ from typing import Any
 
 import httpx2
 
+from rollscope.integrations.mcp.clock import PAUSE_SECONDS, loop_clock, running_timeout
 from rollscope.integrations.mcp.faults import Exchange, Fault, current_exchange
 from rollscope.tracer.secrets import mask
 from rollscope.tracer.text import format_traceback
@@ -92,10 +93,11 @@ class IsolatingClient(httpx2.AsyncClient):
     async def _send(self, request: httpx2.Request, exchange: Exchange, **kwargs: Any) -> httpx2.Response:
         """Never raises: a failure is noted on `exchange`, and the SDK gets an error status, which ends one request."""
         exchange.fault = None
+        sending = request.extensions["trace"] = _Sending()
         try:
             response = await super().send(request, **kwargs)
         except httpx2.RequestError as error:
-            exchange.fault = network_fault(error)
+            exchange.fault = network_fault(error, never_sent=not sending.has_begun_body)
             return httpx2.Response(502, request=request)
         if response.status_code < 400:
             response.stream = _WatchedBody(response.stream, exchange)
@@ -141,6 +143,24 @@ class IsolatingClient(httpx2.AsyncClient):
         return response
 
 
+class _Sending:
+    """Follows one request through httpcore's `trace` extension. A server cannot act on a request without its body."""
+
+    def __init__(self) -> None:
+        self.has_begun_body = False
+        self._is_reused = True
+        self._paused_before = loop_clock().paused()
+
+    async def __call__(self, event: str, _info: object) -> None:
+        if event.endswith("connect_tcp.started"):
+            self._is_reused = False
+        elif event.endswith("send_request_body.started"):
+            # The server may have closed the idle connection meanwhile, which would look like a cut in mid-call.
+            if self._is_reused and loop_clock().paused() - self._paused_before > PAUSE_SECONDS:
+                raise httpx2.ConnectError("this process stood still before it could send the request")
+            self.has_begun_body = True
+
+
 class _WatchedBody(httpx2.AsyncByteStream):
     """Ends quietly where the connection was cut, having noted the cause."""
 
@@ -172,11 +192,11 @@ class _EventStream(_WatchedBody):
         self._on_end(self._exchange.fault or closed)
 
 
-def network_fault(error: httpx2.RequestError) -> Fault:
+def network_fault(error: httpx2.RequestError, *, never_sent: bool = False) -> Fault:
     cause: BaseException = error
     while cause.__cause__ or cause.__context__:  # httpx's own message is often empty.
         cause = cause.__cause__ or cause.__context__ or cause
-    never_sent = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError)
+    never_sent |= isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError)
     return Fault(
         "the server is unreachable" if never_sent else "the connection was cut",
         f"{type(error).__name__}: {str(error) or cause}",
@@ -224,7 +244,7 @@ async def _read_start(response: httpx2.Response) -> bytes:
     body = b""
     try:
         with suppress(httpx2.RequestError, TimeoutError):
-            async with asyncio.timeout(2):
+            async with running_timeout(2):
                 async for chunk in response.aiter_bytes():
                     body += chunk
                     if len(body) > 2 * KEPT_BODY_BYTES:

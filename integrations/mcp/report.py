@@ -46,7 +46,7 @@ class Report:
     def attempted(self, fault: Fault | None) -> None:
         self._attempts += 1
         if fault is not None:
-            self._call.progress = f"attempt {self._attempts} failed: {fault.summary}"
+            self._call.progress = storable(f"attempt {self._attempts} failed: {fault.summary}")
             self._event(
                 "attempt_failed",
                 {

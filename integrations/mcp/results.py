@@ -9,7 +9,7 @@ from typing import Any
 import mcp_types
 
 from rollscope.integrations.mcp.faults import Fault
-from rollscope.tracer.secrets import mask
+from rollscope.tracer.secrets import Credentials
 
 # About eight million tokens, or a few dozen large screenshots.
 MAX_RESULT_CHARACTERS = 32 << 20
@@ -33,7 +33,7 @@ def check_size(result: mcp_types.CallToolResult) -> None:
         raise Fault(summary, error_type="result_too_large")
 
 
-def render(result: mcp_types.CallToolResult, *, with_images: bool) -> Rendered:
+def render(result: mcp_types.CallToolResult, credentials: Credentials, *, with_images: bool) -> Rendered:
     """What the model cannot take in is named, so that it does not take the result for empty."""
     parts, images = [], []
     for block in result.content:
@@ -49,7 +49,7 @@ def render(result: mcp_types.CallToolResult, *, with_images: bool) -> Rendered:
     if not parts and result.structured_content is not None:
         parts.append(json.dumps(result.structured_content, ensure_ascii=False))
     # Masked for the model too: what it reads becomes token ids, in which nothing can be masked.
-    return Rendered(mask("\n".join(parts)), images)
+    return Rendered(credentials.mask("\n".join(parts)), images)
 
 
 def _open_image(item: Any) -> Any:

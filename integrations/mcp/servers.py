@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from rollscope.integrations.errors import ConfigError, suggest
 from rollscope.integrations.files import read_config_text
-from rollscope.tracer.secrets import is_secret, mask, register_secret, register_settings
+from rollscope.tracer.secrets import Credentials, is_secret, mask, register_secret
 
 Transport = Literal["stdio", "http", "sse"]
 _TRANSPORTS: dict[str, Transport] = {
@@ -44,6 +44,7 @@ class Server:
     command: tuple[str, ...] = field(default=(), repr=False)
     env: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     cwd: str | None = field(default=None, repr=False)
+    credentials: Credentials = field(default_factory=Credentials, compare=False, repr=False)
 
     @cached_property
     def address(self) -> str:
@@ -107,6 +108,7 @@ def _is_disabled(entry: dict[str, Any]) -> bool:
 class _Entry:
     def __init__(self, path: Path, name: str, settings: dict[str, Any]) -> None:
         self._path, self._name, self._settings = path, name, settings
+        self._credentials = Credentials()
 
     def server(self) -> Server:
         url = self._text("url") or self._text("serverUrl") or self._text("httpUrl")
@@ -130,19 +132,19 @@ class _Entry:
             # --api-key VALUE, --api-key=VALUE, API_KEY=VALUE, and mcp-remote's "Authorization: VALUE"
             name, value = [*re.split(r"=|:(?!//)\s*", argument, maxsplit=1), ""][:2]
             for setting in ({name.lstrip("-"): value}, {flag.lstrip("-") * flag.startswith("-"): argument}):
-                register_settings(setting)
+                self._credentials.add_settings(setting)
             if flag == "--key" or name == "--key":
-                register_secret(value or argument)
+                self._add_credential(value or argument)
             if "://" in argument:
-                _register_url(argument)
+                self._add_credentials_of_url(argument)
         env = self._strings("env")
-        register_settings(env)
+        self._credentials.add_settings(env)
         cwd = self._text("cwd") or None
-        return Server(self._name, self._path, "stdio", command=(command, *arguments), env=tuple(env.items()), cwd=cwd)
+        return self._server("stdio", command=(command, *arguments), env=tuple(env.items()), cwd=cwd)
 
     def _remote(self, url: str, transport: Transport | None) -> Server:
         try:
-            _register_url(url)
+            self._add_credentials_of_url(url)
             path = urlsplit(url).path
         except ValueError as error:
             raise self._error(".url", f"is no URL ({error}).") from None
@@ -157,14 +159,17 @@ class _Entry:
                 r"(?i)key|token|auth|secret|pass", name
             )
             if name.lower() not in _ORDINARY_HEADERS and not is_setting:
-                register_secret(value.strip())
+                self._add_credential(value.strip())
             if not (value.strip().isascii() and value.strip().isprintable()):
                 raise self._error(f".headers.{name}", "has a line break or a character that HTTP forbids. Remove it.")
         # In verl's own files, `auth_token` meant SSE.
         last_segment = path.rstrip("/").rpartition("/")[2]
         is_sse = last_segment == "sse" or ("auth_token" in self._settings and last_segment != "mcp")
         pairs = tuple((name, value.strip()) for name, value in headers.items())
-        return Server(self._name, self._path, transport or ("sse" if is_sse else "http"), url=url, headers=pairs)
+        return self._server(transport or ("sse" if is_sse else "http"), url=url, headers=pairs)
+
+    def _server(self, transport: Transport, **place: Any) -> Server:
+        return Server(self._name, self._path, transport, credentials=self._credentials, **place)
 
     def _text(self, key: str) -> str:
         value = self._settings.get(key)
@@ -192,7 +197,7 @@ class _Entry:
                     f"also pass +ray_kwargs.ray_init.runtime_env.env_vars.{name}='${{oc.env:{name}}}'.",
                 )
             if found and is_secret(name, found):
-                register_secret(found)
+                self._credentials.add(found)
             return found or default or ""
 
         return _VARIABLE.sub(substitute, value)
@@ -200,9 +205,13 @@ class _Entry:
     def _error(self, key: str, problem: str) -> ConfigError:
         return ConfigError(f"{self._path}: mcpServers.{self._name}{key} {problem}")
 
+    def _add_credential(self, value: str) -> None:
+        """One that is a plain word is masked in runs and logs too, though not for the model."""
+        register_secret(value)
+        self._credentials.add(value)
 
-def _register_url(url: str) -> None:
-    register_settings(url)
-    for part in re.split(r"[/?&=:@]", url.partition("://")[2].partition("/")[2]):
-        if _OPAQUE_SEGMENT.fullmatch(part):
-            register_secret(part)
+    def _add_credentials_of_url(self, url: str) -> None:
+        self._credentials.add_settings(url)
+        for part in re.split(r"[/?&=:@]", url.partition("://")[2].partition("/")[2]):
+            if _OPAQUE_SEGMENT.fullmatch(part):
+                self._credentials.add(part)

@@ -16,6 +16,7 @@ from mcp.client.sse import sse_client
 from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 
+from rollscope.integrations.mcp.clock import running_timeout
 from rollscope.integrations.mcp.faults import Fault
 from rollscope.integrations.mcp.http import MAX_MESSAGE_BYTES, IsolatingClient
 from rollscope.integrations.mcp.servers import Server
@@ -117,7 +118,7 @@ class _Process:
             except ValueError:
                 problem = f"the server sent a message of more than {MAX_MESSAGE_BYTES >> 20} MiB"
             with suppress(TimeoutError):
-                async with asyncio.timeout(1):
+                async with running_timeout(1):
                     await asyncio.shield(stderr)
                     await process.wait()
             if (code := process.returncode) is not None:

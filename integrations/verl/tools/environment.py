@@ -17,7 +17,6 @@ from rollscope.integrations.verl.hooks.install import install_hooks
 from rollscope.integrations.verl.hooks.rollout import current_rollout
 from rollscope.tracer import ToolCall
 from rollscope.tracer.operations import as_number
-from rollscope.tracer.secrets import mask
 
 PLACEHOLDER = "{observation}"
 
@@ -58,9 +57,10 @@ async def with_first_observation(messages: list[Any], episode: Episode) -> tuple
         messages = [*messages, {"role": "user", "content": PLACEHOLDER}]
     try:
         await episode.start()
-        observation, failure = mask(json.dumps(episode.first_observation, ensure_ascii=False)), None
+        observation, failure = json.dumps(episode.first_observation, ensure_ascii=False), None
     except Fault as fault:
         observation, failure = f"Error: the environment did not start: {fault.summary}.", fault
+    observation = episode.server.credentials.mask(observation)
     filled = [
         {**m, "content": m["content"].replace(PLACEHOLDER, observation)} if _has_placeholder(m) else m for m in messages
     ]

@@ -6,6 +6,7 @@ from typing import Any
 
 import ray
 
+from rollscope.integrations.mcp.clock import running_timeout
 from rollscope.integrations.mcp.limiter import TokenBucket
 from rollscope.integrations.mcp.servers import Server
 from rollscope.tracer.losses import logger
@@ -30,7 +31,7 @@ class JobLimiter:
             self._actor = asyncio.get_running_loop().run_in_executor(None, self._find_actor)
         actor = self._actor
         try:
-            async with asyncio.timeout(ANSWER_TIMEOUT):
+            async with running_timeout(ANSWER_TIMEOUT):
                 return float(await (await asyncio.shield(actor)).reserve.remote())
         except (ray.exceptions.RayError, TimeoutError, ValueError) as error:
             if self._actor is actor:  # The actor dies with the worker that made it. The next call makes another.

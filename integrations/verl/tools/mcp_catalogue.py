@@ -89,5 +89,5 @@ def _listing(server: Server, settings: Settings) -> Listing:
     tools = list_tools([server], max(settings.timeout, MIN_CONNECT_SECONDS))[server]
     seconds = time.monotonic() - started
     limiter = JobLimiter(server, settings.rate_limit, settings.burst) if settings.rate_limit else None
-    client = ServerClient(server, settings, limiter)
+    client = ServerClient(server, settings, limiter, tools)
     return Listing([OfferedTool(tool, client) for tool in tools], seconds)

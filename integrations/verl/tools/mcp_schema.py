@@ -1,6 +1,8 @@
 """An MCP tool's JSON Schema as verl's tool schema, with nothing stripped."""
 
 import copy
+import json
+from collections.abc import Callable
 from typing import Any
 
 import mcp_types
@@ -14,12 +16,48 @@ class WholeToolSchema(OpenAIFunctionToolSchema):
     The prompt is built from `model_dump()`, which here gives the whole schema. verl's parsers read the fields.
     """
 
-    _parameters: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _whole: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _shown: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     def model_dump(self, **options: Any) -> dict[str, Any]:
         dumped: dict[str, Any] = super().model_dump(**options)
-        dumped["function"]["parameters"] = copy.deepcopy(self._parameters)
+        dumped["function"]["parameters"] = copy.deepcopy(self._shown)
         return dumped
+
+    def fit(self, renders: Callable[[dict[str, Any]], bool]) -> bool:
+        """Show the fullest form of the schema that `renders` accepts. Returns whether that is a simpler one."""
+        self._shown = self._whole
+        self._shown = fitted(self.model_dump(exclude_unset=True, exclude_none=True), renders)["function"]["parameters"]
+        return self._shown != self._whole
+
+
+def fitted(tool: dict[str, Any], renders: Callable[[dict[str, Any]], bool]) -> dict[str, Any]:
+    """`tool` is in OpenAI's form. It stays as it is if no form of it renders, since its schema is not the cause."""
+    if renders(tool):
+        return tool
+    described = _with_defaults_in_words(tool["function"].get("parameters") or {})
+    forms = (tool | {"function": tool["function"] | {"parameters": form}} for form in (described, _plain(described)))
+    return next(filter(renders, forms), tool)
+
+
+def _with_defaults_in_words(parameters: dict[str, Any]) -> dict[str, Any]:
+    """gpt-oss's template joins an enum's default to a string, and its first release does so with every description."""
+
+    def describe(item: Any) -> dict[str, Any]:
+        item = dict(item) if isinstance(item, dict) else {}
+        default = f"Default: {json.dumps(item.pop('default'), ensure_ascii=False)}." if "default" in item else ""
+        return item | {"description": f"{item.get('description') or ''} {default}".strip()}
+
+    return parameters | {"properties": {k: describe(item) for k, item in (parameters.get("properties") or {}).items()}}
+
+
+def _plain(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Only what a native tool of verl's can have."""
+    properties = {
+        name: {"type": _type_of(item, parameters)} | {key: item[key] for key in ("description", "enum") if key in item}
+        for name, item in parameters["properties"].items()
+    }
+    return {"type": "object", "properties": properties, "required": parameters.get("required") or []}
 
 
 def tool_schema_of(tool: mcp_types.Tool) -> WholeToolSchema:
@@ -33,7 +71,7 @@ def tool_schema_of(tool: mcp_types.Tool) -> WholeToolSchema:
     }
     function = {"name": tool.name, "description": tool.description or "", "parameters": plain}
     schema = WholeToolSchema(type="function", function=function)
-    schema._parameters = parameters
+    schema._whole = schema._shown = parameters
     return schema
 
 

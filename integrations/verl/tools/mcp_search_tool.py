@@ -17,11 +17,12 @@ class TracedMCPSearchTool(TracedMCPTool):
     """Numbers the hits for the model. Its metrics are the raw reply, with the four that verl's search tool had."""
 
     def on_result(self, result: mcp_types.CallToolResult, arguments: Any, call: ToolCall) -> Outcome:
+        credentials = self.client.server.credentials
         texts = [block.text for block in result.content if block.type == "text"]
         if result.is_error:
             reply = SearchReply("", error="\n".join(texts) or "The server marked the result as an error.")
         elif len(texts) < len(result.content):  # links or resources, which have a rendering of their own
-            reply = SearchReply(results.render(result, with_images=False).text, len(result.content))
+            reply = SearchReply(results.render(result, credentials, with_images=False).text, len(result.content))
         else:
             reply = read_reply(texts, result.structured_content)
 
@@ -29,9 +30,9 @@ class TracedMCPSearchTool(TracedMCPTool):
         if reply.error is not None:
             call.fail(reply.error)
             call.error_type = "tool_error"
-            text = f"Error: the search failed: {mask(reply.error)[:200]}"
+            text = f"Error: the search failed: {credentials.mask(reply.error)[:200]}"
         metrics = _metrics(arguments, reply.total_results, reply.error)
-        return ToolResponse(text=mask(text)), 0.0, metrics | results.dump(result)
+        return ToolResponse(text=credentials.mask(text)), 0.0, metrics | results.dump(result)
 
     def on_fault(self, fault: Fault, arguments: Any) -> Outcome:
         response, reward, metrics = super().on_fault(fault, arguments)

@@ -21,7 +21,7 @@ from rollscope.integrations.verl.hooks.install import install_hooks
 from rollscope.integrations.verl.hooks.rollout import current_rollout
 from rollscope.integrations.verl.hooks.tool_hooks import record_outcome
 from rollscope.integrations.verl.options import default_directory
-from rollscope.integrations.verl.tools import environment
+from rollscope.integrations.verl.tools import chat_template, environment
 from rollscope.integrations.verl.tools.mcp_catalogue import find_tools
 from rollscope.integrations.verl.tools.mcp_schema import tool_schema_of
 from rollscope.tracer import Recorder, ToolCall, Trajectory, current_tool_call, current_trajectory
@@ -52,6 +52,7 @@ class TracedMCPTool(BaseTool):
 
     def __init__(self, config: dict[str, Any], tool_schema: Any = None) -> None:
         install_hooks()
+        chat_template.install()
         name = config.get("tool") or (tool_schema.function.name if tool_schema else None)
         where = f"The tool config's {type(self).__name__} entry"
         offered = find_tools(config, [name] if name else None, where, "config.tool")
@@ -99,7 +100,8 @@ class TracedMCPTool(BaseTool):
     def on_result(self, result: mcp_types.CallToolResult, arguments: Any, call: ToolCall) -> Outcome:
         """Turn the server's result into verl's (response, reward, metrics). Override it to format results."""
         rollout = current_rollout()
-        rendered = results.render(result, with_images=rollout is not None and rollout.takes_images)
+        with_images = rollout is not None and rollout.takes_images
+        rendered = results.render(result, self.client.server.credentials, with_images=with_images)
         text = rendered.text
         if result.is_error:
             call.fail(text or "The server marked the result as an error, and gave no text.")
@@ -130,6 +132,7 @@ class TracedMCPTool(BaseTool):
             server = self.client.server
             call.fail(f"MCP server {server.name} at {server.address}: {fault}", _STATUSES.get(fault.error_type))
             call.error_type = fault.error_type
+            fault.summary = server.credentials.mask(fault.summary)
             return self.on_fault(fault, arguments)
         response, reward, metrics = self.on_result(result, arguments, call)
         if MASK in (response.text or ""):

@@ -2,7 +2,9 @@
 
 import functools
 import io
+import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,8 @@ def accept_mcp_entries() -> None:
 def load_tools(path: str | Path, load_native: Callable[[Any], list[Any]]) -> list[Any]:
     entries = read_entries(Path(path))
     if not any(map(is_mcp, entries)):
+        for index, entry in enumerate(entries):
+            _check_native_class(entry["class_name"], f"{path}: tools[{index}]")
         return load_native(path)
 
     tools: dict[str, Any] = {}
@@ -53,6 +57,7 @@ def load_entry(entry: dict[str, Any], where: str, load_native: Callable[[Any], l
     if is_mcp(entry):
         tool_class, configs = mcp_tool_configs(entry, where)
         return [tool_class(config=config, tool_schema=None) for config in configs]
+    _check_native_class(entry["class_name"], where)
     # Its interpolations are resolved already.
     return load_native(io.StringIO(yaml.safe_dump({"tools": [entry]}, sort_keys=False).replace("${", "\\${")))
 
@@ -108,6 +113,22 @@ def mcp_tool_configs(entry: dict[str, Any], where: str) -> tuple[type, list[dict
     config = {**entry["config"], "mcp_servers_config_path": mcp.get("mcp_servers_config_path")}
     offered = find_tools(config, selected, where, "mcp.tool_selected_list")
     return tool_class, [{**config, "tool": item.tool.name} for item in offered]
+
+
+def _check_native_class(name: str, where: str) -> None:
+    """verl's own error for a missing module does not name it."""
+    module = name.rpartition(".")[0]
+    try:
+        exists = module in sys.modules or (bool(module.strip(".")) and find_spec(module) is not None)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):  # A package above it imports something that is missing.
+            raise
+        exists = False
+    if not exists:
+        raise ConfigError(
+            f"{where}: class_name is {name}, and there is no module {module or 'in that name'}. Write it as "
+            "package.module.Class, and install the package or put its folder on PYTHONPATH."
+        )
 
 
 def _mcp_class(name: str, where: str) -> type:
