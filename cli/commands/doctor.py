@@ -28,12 +28,18 @@ _INDENT = " " * 13
 
 @click.command()
 @click.argument("overrides", metavar="[OVERRIDE]...", nargs=-1)
-@click.option("--config-name", "-cn", default="ppo_trainer", metavar="NAME", help="As for main_ppo.")
-@click.option("--config-path", "-cp", default="config", metavar="DIR", help="As for main_ppo.")
+@click.option("--module", "-m", metavar="MODULE", help="What the job gives `python -m`, if not verl.trainer.main_ppo.")
+@click.option("--config-name", "-cn", metavar="NAME", help="As for main_ppo.")
+@click.option("--config-path", "-cp", metavar="DIR", help="As for main_ppo.")
 @click.option("--config-dir", "-cd", metavar="DIR", help="As for main_ppo.")
 @click.option("--json", "as_json", is_flag=True, help="Print one object, with every result and the prompt.")
 def doctor(
-    overrides: tuple[str, ...], config_name: str, config_path: str, config_dir: str | None, as_json: bool
+    overrides: tuple[str, ...],
+    module: str | None,
+    config_name: str | None,
+    config_path: str | None,
+    config_dir: str | None,
+    as_json: bool,
 ) -> None:
     """Check a verl job before it takes any GPU. Give it what you would give main_ppo. Exits 1 on an error."""
     if find_spec("verl") is None:
@@ -45,7 +51,7 @@ def doctor(
         with redirect_stdout(sys.stderr):
             from rollscope.integrations.verl.doctor.checks import examine
             from rollscope.integrations.verl.doctor.composition import Source
-        report = examine(overrides, Source(config_name, config_path, config_dir))
+        report = examine(overrides, Source(config_name, config_path, config_dir, module))
     except ConfigError as error:
         raise BadInput(error) from None
     finally:

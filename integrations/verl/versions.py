@@ -12,7 +12,7 @@ import verl
 
 from rollscope.integrations.errors import ConfigError
 
-TESTED = ("0.7.1", "0.8.0", "0.9.1")
+TESTED = ("0.7.1", "0.8.0", "0.9.0", "0.9.1")
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -33,6 +33,7 @@ MANAGER_STARTS_SERVERS = _BEFORE_0_8
 # How the text begins with which the tool loop answers a call to a tool that does not exist.
 UNKNOWN_TOOL = "Error when executing tool" if _BEFORE_0_8 else "Unknown function"
 _AGENT_LOOP = "verl.experimental.agent_loop"
+TOOL_REGISTRY = "verl.tools.utils.tool_registry" if _BEFORE_0_8 else "verl.tools.tool_registry"
 CLIENT_CLASS = (
     f"{_AGENT_LOOP}.agent_loop.AsyncLLMServerManager"
     if _BEFORE_0_8
@@ -52,7 +53,7 @@ def load(name: str) -> Any:
 
 
 def tool_registry() -> ModuleType:
-    return importlib.import_module("verl.tools.utils.tool_registry" if _BEFORE_0_8 else "verl.tools.tool_registry")
+    return importlib.import_module(TOOL_REGISTRY)
 
 
 def replace_tool_loader(loader: Callable[[Any], list[Any]]) -> None:
@@ -63,9 +64,8 @@ def replace_tool_loader(loader: Callable[[Any], list[Any]]) -> None:
 
 def resolve_config_path(path: str) -> str:
     """Where verl would look for a relative path. One that is nowhere stays as it is, for the reader to report."""
-    home = f"{_AGENT_LOOP}.utils" if _BEFORE_0_9 else "verl.utils.import_utils"
-    try:
-        return str(load(f"{home}.resolve_config_path")(path))
+    try:  # Releases define it in different places, and the worker's module always imports it.
+        return str(load(f"{_AGENT_LOOP}.agent_loop.resolve_config_path")(path))
     except FileNotFoundError:
         return path
 
@@ -88,7 +88,8 @@ def final_output(scored: Any) -> Any:
 
 
 async def initial_tokens(loop: Any, messages: list[Any], tools: list[Any] | None) -> list[int]:
-    build = loop.apply_chat_template if _BEFORE_0_9 else loop.ct_build_initial_tokens
+    is_continuous = getattr(loop, "continuous_token_builder", None) is not None  # a setting in 0.9.0, then always
+    build = loop.ct_build_initial_tokens if is_continuous else loop.apply_chat_template
     return list(await build(messages, tools=tools))
 
 

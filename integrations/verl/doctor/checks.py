@@ -1,6 +1,7 @@
 """Runs every check, each as far as it can go."""
 
 import asyncio
+import functools
 import io
 import logging
 import warnings
@@ -12,16 +13,20 @@ from omegaconf import DictConfig, OmegaConf
 
 from rollscope.integrations.verl.doctor import (
     algorithm,
-    batches,
     data,
     engine,
     loops,
     models,
     recording,
+    reward,
     template,
     tools,
 )
+from rollscope.integrations.verl.doctor.batches.checks import check_batches, validate_with_verl
 from rollscope.integrations.verl.doctor.composition import Source, compose
+from rollscope.integrations.verl.doctor.entry_point import FULLY_ASYNC, MAIN_PPO, find_entry_point
+from rollscope.integrations.verl.doctor.ignored.old_reward_keys import settle_reward_keys
+from rollscope.integrations.verl.doctor.ignored.unread import check_unread
 from rollscope.integrations.verl.doctor.prompts import Prompter
 from rollscope.integrations.verl.doctor.report import Report
 from rollscope.tracer.secrets import register_environment, register_settings
@@ -29,14 +34,23 @@ from rollscope.tracer.secrets import register_environment, register_settings
 
 def examine(overrides: Sequence[str], source: Source | None = None) -> Report:
     """`overrides` are those for `main_ppo`. Raises `ConfigError` if Hydra finds no config to apply them to."""
-    report = Report()
+    report, source = Report(), source or Source()
     register_environment()
     register_settings(dict(text.lstrip("+").partition("=")[::2] for text in overrides))
     with _hushed():
-        config = compose(overrides, source or Source(), report)
+        entry = find_entry_point(source.module, source.config_name, overrides)
+        if entry.module != MAIN_PPO:
+            report.add("ok", "verl", f"The job is checked as a launch of {entry.module}.")
+        entry.load(report)
+        composed = compose(overrides, source, entry, report)
+        config, chosen = composed.config, {text.lstrip("+").partition("=")[0] for text in overrides}
         register_settings(OmegaConf.to_container(config))
         with report.checking("verl"):
             recording.check_version(report)
+        with report.checking("overrides"):
+            check_unread(composed, chosen, entry, report)
+        with report.checking("reward"):
+            settle_reward_keys(config, entry, report)
         model, has_critic, rows = None, False, None
         with report.checking("model"):  # This imports `model.external_lib`, which may register loops and parsers.
             model = models.load_actor(config, report)
@@ -44,7 +58,7 @@ def examine(overrides: Sequence[str], source: Source | None = None) -> Report:
             has_critic = models.check_critic(config, report)
         for name, check in [
             ("algorithm", algorithm.check_estimator),
-            ("reward", algorithm.check_reward_function),
+            ("algorithm", algorithm.check_learning),
             ("engine", engine.check_engine),
             ("vllm parser", engine.check_parser_plugin),
             ("recording", recording.check_manager),
@@ -53,17 +67,19 @@ def examine(overrides: Sequence[str], source: Source | None = None) -> Report:
             with report.checking(name):
                 check(config, report)
         with report.checking("rollouts"):
-            rows = _check_rollouts(config, model, {text.lstrip("+").partition("=")[0] for text in overrides}, report)
+            rows = _check_rollouts(config, model, chosen, report)
         with report.checking("batches"):
-            batches.check_batches(config, rows, report)
+            check_batches(config, rows, entry, report)
+        if entry.module == FULLY_ASYNC:  # It does not validate, and verl's validation would refuse its batch size.
+            return report
         with report.checking("verl"):
-            batches.validate_with_verl(config, has_critic, report)
+            validate_with_verl(config, has_critic, report)
     return report
 
 
 def _check_rollouts(config: DictConfig, model: Any, chosen: set[str], report: Report) -> int | None:
-    """Tools, rows, loops and prompts. Returns the number of training rows, if it is known."""
-    toolbox, known_loops = tools.load_tools(config, report), {}
+    """Tools, rows, loops, the reward and prompts. Returns the number of training rows, if it is known."""
+    toolbox, known_loops = tools.load_tools(config, model, report), {}
     splits: list[data.Rows] = []
     for key in ("data.train_files", "data.val_files"):
         with report.checking("data"):
@@ -71,6 +87,9 @@ def _check_rollouts(config: DictConfig, model: Any, chosen: set[str], report: Re
     with report.checking("loops"):
         known_loops = loops.load_loops(config, report)
         loops.check_rows(config, splits, known_loops, toolbox, report)
+    with report.checking("reward"):
+        who_scores = functools.partial(loops.who_scores, config, known_loops, toolbox)
+        reward.check_reward(config, getattr(model, "tokenizer", None), splits, who_scores, report)
     if toolbox.is_configured:
         tools.warn_of_quiet_defaults(config, chosen, report)
         template.check_format_name(config, report)

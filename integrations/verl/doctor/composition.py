@@ -22,6 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rollscope.integrations.errors import ConfigError, suggest
 from rollscope.integrations.verl import versions
+from rollscope.integrations.verl.doctor.entry_point import MAIN_PPO, EntryPoint
 from rollscope.integrations.verl.doctor.report import Report, first_cause
 
 _TRAINER = Path(verl.__file__).parent / "trainer"
@@ -33,20 +34,26 @@ _OPEN = (".engine_kwargs.", ".override_config.", "ray_kwargs.ray_init.", "_kwarg
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """Hydra's flags of the same names."""
+    """Hydra's flags of the same names, and the module after `python -m`, which has the defaults for them."""
 
-    config_name: str = "ppo_trainer"
-    config_path: str = "config"
+    config_name: str | None = None
+    config_path: str | None = None
     config_dir: str | None = None
+    module: str | None = None
 
 
-def compose(overrides: Sequence[str], source: Source, report: Report) -> DictConfig:
+@dataclasses.dataclass(frozen=True)
+class Composed:
+    config: DictConfig
+    known: dict[str, bool]  # The keys that exist without a plus (True), or as a field of verl's dataclasses (False).
+
+
+def compose(overrides: Sequence[str], source: Source, entry: EntryPoint, report: Report) -> Composed:
     """Raises `ConfigError` if there is no config to speak of."""
     parsed = [item for text in overrides if (item := _parse(text, report))]
-    primary = _TRAINER / source.config_path
-    search_path = create_config_search_path(
-        source.config_path if source.config_path.startswith("pkg://") else str(primary)
-    )
+    name = source.config_name or entry.hydra_default("config_name") or "ppo_trainer"
+    path = source.config_path or entry.hydra_default("config_path") or "config"
+    search_path = create_config_search_path(path if path.startswith("pkg://") else str(entry.file.parent / path))
     if source.config_dir:
         directory = f"file://{Path(source.config_dir).absolute()}"
         search_path.prepend("command-line", directory, SearchPathQuery(provider="schema"))
@@ -54,19 +61,18 @@ def compose(overrides: Sequence[str], source: Source, report: Report) -> DictCon
     try:
         loader = GlobalHydra.instance().config_loader()
         choices = [item for item in parsed if _chooses_files(item, loader)]
-        config = _compose_files(source.config_name, choices, report)
+        config = _compose_files(name, choices, report)
     finally:
         GlobalHydra.instance().clear()
 
-    known, defaults = _known_keys(config), _keys(OmegaConf.to_container(config))
+    known, defaults = _known_keys(config), flatten(OmegaConf.to_container(config))
     for item in parsed:
         if item not in choices:
             _apply(item, config, known, report)
     _check_interpolations(config, defaults, report)
-    for key in sorted(_keys(OmegaConf.to_container(config)).keys() - known.keys()):
-        _check_added_key(key, config, known, report)
-    _check_dataclass_keys(config, known, set(known) if source == Source() else _keys_of_verls_own(), report)
-    return config
+    is_stock = source == Source() and entry.module == MAIN_PPO
+    _check_dataclass_keys(config, known, set(known) if is_stock else _keys_of_verls_own(), report)
+    return Composed(config, known)
 
 
 def _parse(text: str, report: Report) -> Any:
@@ -119,7 +125,7 @@ def _apply(item: Any, config: DictConfig, known: dict[str, bool], report: Report
         elif key in known or any(part in key for part in _OPEN):
             meant, message, fix = key, f"{key} is not in verl's YAML, so it needs a plus.", f"+{item.input_line}"
         elif meant := _nearest(key, known, cutoff=0.6):
-            message, fix = f"{key} does not exist. The nearest key is {meant}.", _setting(meant, value, known)
+            message, fix = f"{key} does not exist. The nearest key is {meant}.", setting(meant, value, known)
         else:
             report.add("error", "overrides", f"{key} does not exist. If it is your own, add a plus.", f"+{key}={value}")
             return
@@ -130,7 +136,7 @@ def _apply(item: Any, config: DictConfig, known: dict[str, bool], report: Report
 
 def _check_interpolations(config: DictConfig, defaults: dict[str, Any], report: Report) -> None:
     """verl resolves them all at its start. One that fails gives way to its default, so that other checks can run."""
-    values = _keys(OmegaConf.to_container(config))
+    values = flatten(OmegaConf.to_container(config))
     keys = [key for key, value in values.items() if not isinstance(value, dict) and "${" in str(value)]
     for key in sorted(keys, key=lambda key: values[key] == defaults.get(key)):  # Overrides first: others refer to them.
         try:
@@ -142,19 +148,19 @@ def _check_interpolations(config: DictConfig, defaults: dict[str, Any], report: 
             OmegaConf.update(config, key, None if default == values[key] else default, merge=False)
 
 
-def _check_added_key(key: str, config: DictConfig, known: dict[str, bool], report: Report) -> None:
-    """Outside verl's dataclasses a key behind a plus is never refused, and never read."""
-    if _fields_beside(key, config) is not None or any(part in f"{key}." for part in _OPEN):
-        return
+def is_open(key: str) -> bool:
+    """Whether it lies in a section that verl passes on whole."""
+    return any(part in f"{key}." for part in _OPEN)
+
+
+def nearest_sibling(key: str, known: dict[str, bool]) -> str:
     siblings = {other: in_yaml for other, in_yaml in known.items() if other.split(".")[:-1] == key.split(".")[:-1]}
-    if meant := _nearest(key, siblings, cutoff=0.85):
-        message = f"{key} is not in verl's config. Unless your own code reads it, you may have meant {meant}."
-        report.add("warning", "overrides", message, _setting(meant, OmegaConf.select(config, key), known))
+    return _nearest(key, siblings, cutoff=0.85)
 
 
 def _check_dataclass_keys(config: DictConfig, known: dict[str, bool], stock: set[str], report: Report) -> None:
     """Keys that Hydra lets through, behind a plus or in a YAML file, and on which a worker would fail."""
-    for key in _keys(OmegaConf.to_container(config)):
+    for key in flatten(OmegaConf.to_container(config)):
         section, _, name = key.rpartition(".")
         fields = None if key in stock else _fields_beside(key, config)
         if fields is None or name in fields or name.startswith("_"):
@@ -164,7 +170,7 @@ def _check_dataclass_keys(config: DictConfig, known: dict[str, bool], stock: set
             del OmegaConf.select(config, section)[name]
         others = {other: in_yaml for other, in_yaml in known.items() if other != key}
         if meant := _nearest(key, others, cutoff=0.6):
-            fix = [] if OmegaConf.is_config(value) else [_setting(meant, value, known)]
+            fix = [] if OmegaConf.is_config(value) else [setting(meant, value, known)]
             report.add("error", "overrides", f"{key} does not exist. The nearest key is {meant}.", *fix)
         else:
             report.add("error", "overrides", f"{key} does not exist. {suggest(name, fields)}")
@@ -174,7 +180,7 @@ def _keys_of_verls_own() -> set[str]:
     """Some are in no dataclass, since verl takes them out first."""
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     files = (_TRAINER / "config").glob("_generated_ppo*.yaml")
-    return {key for file in files for key in _keys(yaml.load(file.read_text(), loader))}
+    return {key for file in files for key in flatten(yaml.load(file.read_text(), loader))}
 
 
 def _fields_beside(key: str, config: DictConfig) -> list[str] | None:
@@ -188,7 +194,7 @@ def _fields_beside(key: str, config: DictConfig) -> list[str] | None:
 
 def _known_keys(config: DictConfig) -> dict[str, bool]:
     """For each key, whether it is in the YAML. The others are fields of verl's dataclasses."""
-    in_yaml = _keys(OmegaConf.to_container(config))
+    in_yaml = flatten(OmegaConf.to_container(config))
     only_fields = {
         f"{key.removesuffix('_target_')}{name}": False
         for key in in_yaml
@@ -198,7 +204,9 @@ def _known_keys(config: DictConfig) -> dict[str, bool]:
     return only_fields | dict.fromkeys(in_yaml, True)
 
 
-def _keys(container: Any) -> dict[str, Any]:
+def flatten(container: Any) -> dict[str, Any]:
+    """Every dotted key, the sections' own included."""
+
     def walk(node: Any, prefix: str) -> Iterator[tuple[str, Any]]:
         for name, value in node.items() if isinstance(node, dict) else ():
             yield f"{prefix}{name}", value
@@ -220,5 +228,5 @@ def _nearest(key: str, known: dict[str, bool], cutoff: float) -> str:
     return max(candidates, key=likeness, default="")
 
 
-def _setting(key: str, value: object, known: dict[str, bool]) -> str:
+def setting(key: str, value: object, known: dict[str, bool]) -> str:
     return f"{'' if known[key] else '+'}{key}={'null' if value is None else value}"

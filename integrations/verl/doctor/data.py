@@ -13,11 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from omegaconf import DictConfig, ListConfig
+from verl.utils.dataset.rl_dataset import get_dataset_class
 
 from rollscope.integrations.errors import suggest
 from rollscope.integrations.verl.doctor.report import Report, first_cause
 
 SAMPLE_ROWS = 200
+MAX_SOURCES = 32
 
 
 @dataclass
@@ -30,11 +32,23 @@ class Rows:
     # How many rows name each. The loop None stands for rows with no `agent_name` column.
     loops: Counter[str | None] = field(default_factory=Counter)
     tools: Counter[str] = field(default_factory=Counter)
+    by_source: dict[str, dict[str, Any]] = field(default_factory=dict)  # the first row of each `data_source`
+    has_more_sources: bool = False
+
+    def takes_source(self, source: object) -> bool:
+        if str(source) in self.by_source:
+            return False
+        self.has_more_sources |= len(self.by_source) == MAX_SOURCES
+        return not self.has_more_sources
 
 
 def read_rows(config: DictConfig, key: str, report: Report) -> Rows | None:
     given = config.data[key.removeprefix("data.")]
     if (config.data.get("custom_cls") or {}).get("path"):
+        try:
+            get_dataset_class(config.data)
+        except Exception as error:
+            report.add("error", "data", f"verl cannot load data.custom_cls: {first_cause(error)}")
         report.add(
             "unchecked", "data", "The rows come from data.custom_cls, which may make of the files what it likes."
         )
@@ -96,6 +110,7 @@ def _read_parquet(path: Path, rows: Rows) -> None:
         rows.count += file.metadata.num_rows
         if (wanted := SAMPLE_ROWS - len(rows.sample)) > 0:
             rows.sample += [row for batch in islice(file.iter_batches(wanted), 1) for row in batch.to_pylist()]
+        _read_sources(file, rows)
         if "agent_name" not in file.schema_arrow.names:
             rows.loops[None] += file.metadata.num_rows
         for batch in file.iter_batches(columns=["agent_name", "extra_info.tools_kwargs", "extra_info.tool_selection"]):
@@ -111,6 +126,25 @@ def _read_parquet(path: Path, rows: Rows) -> None:
                     rows.tools += {name.removeprefix("extra_info.tools_kwargs."): len(values) - values.null_count}
 
 
+def _read_sources(file: Any, rows: Rows) -> None:
+    """Whole rows, which may hold images, are read only up to the last one that brings a new source."""
+    if "data_source" not in file.schema_arrow.names:
+        if rows.sample and rows.takes_source(None):
+            rows.by_source["None"] = rows.sample[0]
+        return
+    for group in range(file.num_row_groups):
+        wanted = {}
+        for index, source in enumerate(file.read_row_group(group, columns=["data_source"])[0].to_pylist()):
+            if rows.takes_source(source):
+                wanted[index], rows.by_source[str(source)] = str(source), {}
+        batches, start = file.iter_batches(SAMPLE_ROWS, row_groups=[group]), 0
+        while wanted:
+            batch = next(batches)
+            for index in [index for index in wanted if index < start + len(batch)]:
+                (rows.by_source[wanted.pop(index)],) = batch.slice(index - start, 1).to_pylist()
+            start += len(batch)
+
+
 def _counts(values: Any) -> Counter[Any]:
     return Counter({str(item["values"]): item["counts"] for item in pc.value_counts(values).to_pylist()})
 
@@ -122,6 +156,8 @@ def _read_json(path: Path, rows: Rows) -> None:
         rows.count += 1
         if len(rows.sample) < SAMPLE_ROWS:
             rows.sample.append(row)
+        if rows.takes_source(row.get("data_source")):
+            rows.by_source[str(row.get("data_source"))] = row
         rows.loops[str(row["agent_name"]) if "agent_name" in row else None] += 1
         extra = row.get("extra_info")
         if isinstance(extra, dict):

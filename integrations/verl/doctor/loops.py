@@ -81,5 +81,16 @@ def check_rows(
             report.add("unchecked", "tools", f"Rows name the tool {name}, which may be one that did not load.")
 
 
+def who_scores(config: DictConfig, loops: dict[str, type | None], toolbox: Toolbox, row: dict[str, Any]) -> str:
+    """Either "verl", "gym", or "loop" for a loop of the user's own, which may set the reward itself."""
+    loop = loops.get(row.get("agent_name") or OmegaConf.select(config, DEFAULT_KEY))
+    if loop is not None and not loop.__module__.startswith(("verl.", "rollscope.")):
+        return "loop"
+    has_gym = any(getattr(tool, "is_environment", False) for tool in toolbox.tools)
+    if has_gym and not is_kind(loop, SingleTurnAgentLoop):
+        return "gym"
+    return "verl"
+
+
 def is_kind(loop: Any, base: type) -> bool:
     return isinstance(loop, type) and issubclass(loop, base)

@@ -47,6 +47,7 @@ def check_run_directory(config: DictConfig, report: Report) -> None:
     try:
         nearest = next(path for path in (run.path / "journal", run.path, *run.path.parents) if path.exists())
         tempfile.TemporaryFile(dir=nearest).close()
+        run.check_filesystem(nearest)
         if run.manifest.exists():
             run.check_format()
     except (OSError, RunError) as error:

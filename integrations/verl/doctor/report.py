@@ -47,6 +47,25 @@ class Report:
             self.add("unchecked", check, f"This check stopped at {first_cause(error)}")
 
 
+class WantsRay(BaseException):
+    """Not an `Exception`, so that it gets past the handlers in the user's code."""
+
+
+@contextmanager
+def without_ray() -> Iterator[None]:
+    """Code that makes an actor, as verl's sandbox tools do, would start Ray. It gets `WantsRay` instead."""
+    import ray
+
+    def refuse(*_: object, **__: object) -> None:
+        raise WantsRay
+
+    start_ray, ray.init = ray.init, refuse
+    try:
+        yield
+    finally:
+        ray.init = start_ray
+
+
 def first_cause(error: BaseException) -> str:
     """Hydra and verl wrap the exception that says what is wrong."""
     while error.__cause__ is not None and not isinstance(error, ConfigError):

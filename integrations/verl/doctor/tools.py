@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import jsonschema
-import ray
 from omegaconf import DictConfig
 
 from rollscope.integrations.errors import ConfigError
+from rollscope.integrations.mcp.sdk import require_sdk
 from rollscope.integrations.verl import versions
-from rollscope.integrations.verl.doctor.report import Report, first_cause
+from rollscope.integrations.verl.doctor.report import Report, WantsRay, first_cause, without_ray
 from rollscope.integrations.verl.preflight import is_external_module
 from rollscope.integrations.verl.startup import how_to_record, is_recorded
 from rollscope.integrations.verl.tools.tool_config import is_mcp, load_entry, read_entries
@@ -35,11 +35,7 @@ class Toolbox:
     tools: list[Any] = field(default_factory=list)
 
 
-class _WantsRay(BaseException):
-    """Not an `Exception`, so that it gets past a tool's own handlers."""
-
-
-def load_tools(config: DictConfig, report: Report) -> Toolbox:
+def load_tools(config: DictConfig, model: Any, report: Report) -> Toolbox:
     multi_turn = config.actor_rollout_ref.rollout.multi_turn
     config_path, function_path = multi_turn.tool_config_path, multi_turn.get("function_tool_path")
     toolbox, names = Toolbox(is_configured=bool(config_path or function_path)), Counter[str]()
@@ -47,6 +43,11 @@ def load_tools(config: DictConfig, report: Report) -> Toolbox:
     def add(tools: list[Any]) -> None:
         toolbox.tools += tools
         names.update(tool.name for tool in tools)
+        if model is not None and any(getattr(tool, "recorded_by_rollscope", False) for tool in tools):
+            from rollscope.integrations.verl.tools import chat_template  # It needs the MCP SDK.
+
+            if simplified := chat_template.fit_tools(tools, model.processor or model.tokenizer, config.data):
+                report.add("warning", "template", chat_template.simplification_notice(simplified))
         toolbox.schemas |= {t.name: t.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for t in tools}
 
     entries: dict[str, dict[str, Any]] = {}
@@ -85,23 +86,16 @@ def warn_of_quiet_defaults(config: DictConfig, chosen: Collection[str], report: 
 
 @contextmanager
 def _loading(where: str, toolbox: Toolbox, report: Report) -> Iterator[None]:
-    """A tool that makes an actor, as verl's sandbox tools do, would start Ray."""
-
-    def refuse(*_: Any, **__: Any) -> None:
-        raise _WantsRay
-
-    start_ray, ray.init = ray.init, refuse
     try:
-        yield
+        with without_ray():
+            yield
         return
-    except _WantsRay:
+    except WantsRay:
         report.add("unchecked", "tools", f"{where} needs Ray to load.")
     except ConfigError as error:
         report.add("error", "tools", str(error))
     except Exception as error:
         report.add("error", "tools", f"{where} does not load: {first_cause(error)}")
-    finally:
-        ray.init = start_ray
     toolbox.is_complete = False
 
 
@@ -109,6 +103,11 @@ def _check_servers(entries: dict[str, dict[str, Any]], report: Report) -> set[st
     """Ask every server at once. Returns the entries that cannot be loaded."""
     if not entries:
         return set()
+    try:
+        require_sdk()
+    except ConfigError as error:
+        report.add("error", "mcp", str(error))
+        return set(entries)
     from rollscope.integrations.mcp.settings import Settings
     from rollscope.integrations.verl.tools.mcp_catalogue import ask_servers, servers_of
 

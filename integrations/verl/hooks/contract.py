@@ -31,21 +31,37 @@ HOOKS: dict[str, dict[str, tuple[str, ...]]] = {
 }
 if versions.HAS_FUNCTION_TOOLS:
     HOOKS["verl.tools.function_tool.FunctionTool"] = {"call": ("parameters",)}
+# Plain functions that rollscope calls or replaces.
+FUNCTIONS = (
+    f"{_LOOPS}.agent_loop.resolve_config_path",
+    f"{versions.TOOL_REGISTRY}.initialize_tools_from_config",
+    "verl.trainer.constants_ppo.get_ppo_ray_runtime_env",
+    "verl.utils.config.validate_config",
+)
 
 
 def check() -> None:
-    if changes := [change for name, methods in HOOKS.items() for change in _changes(name, methods)]:
+    changes = [change for name, methods in HOOKS.items() for change in _changes(name, methods)]
+    changes += [change for name in FUNCTIONS if (change := _absence(name))]
+    if changes:
         raise ConfigError(
             f"This verl ({verl.__version__}) differs where rollscope hooks in, so it cannot be recorded: "
             f"{'; '.join(changes)}. Upgrade rollscope, or install one of verl {', '.join(versions.TESTED)}."
         )
 
 
-def _changes(name: str, methods: dict[str, tuple[str, ...]]) -> list[str]:
+def _absence(name: str) -> str | None:
     try:
-        cls = versions.load(name)
+        versions.load(name)
     except (ImportError, AttributeError) as error:
-        return [f"{name} cannot be imported ({error})"]
+        return f"{name} cannot be imported ({error})"
+    return None
+
+
+def _changes(name: str, methods: dict[str, tuple[str, ...]]) -> list[str]:
+    if absence := _absence(name):
+        return [absence]
+    cls = versions.load(name)
     found = {method: _change(getattr(cls, method, None), leading) for method, leading in methods.items()}
     return [f"{cls.__name__}.{method} {change}" for method, change in found.items() if change]
 

@@ -49,6 +49,8 @@ class Job:
         return self.directory / name
 
     def write_rows(self, name, count=16, **columns):
+        columns = {"data_source": "openai/gsm8k", "reward_model": {"ground_truth": "1"}} | columns
+        columns = {name: value for name, value in columns.items() if value is not None}
         rows = [{"prompt": [{"role": "user", "content": f"Task {index}."}], **columns} for index in range(count)]
         pq.write_table(pa.Table.from_pylist(rows), self.directory / f"{name}.parquet")
         return self.directory / f"{name}.parquet"

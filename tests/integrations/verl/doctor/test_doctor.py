@@ -32,10 +32,11 @@ from support.runs import rollscope
 from support.scripted import ScriptedServer, call, load_tokenizer, make_batch
 from support.verl_parts import loop_entry, native_tool
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[4]
 VLLM = "+R.engine_kwargs.vllm"
 PPO = {"algorithm.adv_estimator": "gae"}
 CRITIC_FROM_ACTOR = {"critic.model.path": "${actor_rollout_ref.model.path}"}
+SCORED = {"data_source": "openai/gsm8k", "reward_model": {"ground_truth": "1"}}
 LEGACY = {"trainer.use_v1": False} if versions.VERSION >= (0, 9) else {}
 QWEN_CODER_CALL = (
     "<tool_call>\n<function={{ c.function.name }}>\n{% for k, v in c.function.arguments.items() %}"
@@ -355,7 +356,7 @@ class TestBeyondTheUsualMistakes:
         assert only_error(job.examine(changes)).fix == (job.expand("R.multi_turn.format=qwen3_coder"),)
 
     def test_json_lines_with_a_bom_blank_lines_and_another_prompt_column(self, job):
-        row = json.dumps({"messages": [{"role": "user", "content": "Hi."}], "agent_name": "single_turn_agent"})
+        row = json.dumps({"messages": [{"role": "user", "content": "Hi."}], "agent_name": "single_turn_agent"} | SCORED)
         changes = {
             f"data.{split}_files": job.write("rows.jsonl", "\ufeff" + f"{row}\r\n\r\n" * 8)
             for split in ("train", "val")
@@ -364,8 +365,8 @@ class TestBeyondTheUsualMistakes:
         assert "The column wins" in only_error(job.examine(changes | {"data.prompt_key": "messages"})).message
 
     def test_rows_that_lack_an_agent_name_which_others_have(self, job):
-        rows = [{"prompt": [{"role": "user", "content": "Hi."}], "agent_name": "tool_agent"}] * 8
-        path = job.write("rows.json", json.dumps([*rows, {"prompt": rows[0]["prompt"]}]))
+        rows = [{"prompt": [{"role": "user", "content": "Hi."}], "agent_name": "tool_agent"} | SCORED] * 8
+        path = job.write("rows.json", json.dumps([*rows, {"prompt": rows[0]["prompt"]} | SCORED]))
         assert "1 rows have 'None' as their agent_name" in only_error(job.examine({"data.train_files": path})).message
 
     def test_a_tool_that_would_start_ray_is_not_checked(self, job, monkeypatch):

@@ -8,18 +8,31 @@ from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo.utils import need_reference_policy
 from verl.utils import config as verl_config
 
+from rollscope.integrations.verl.doctor.batches.sizes import ACTOR, BATCH, REF, ROLLOUT, WORKERS, Sizes
+from rollscope.integrations.verl.doctor.entry_point import FULLY_ASYNC, EntryPoint
 from rollscope.integrations.verl.doctor.report import Report, first_cause, override
-from rollscope.integrations.verl.doctor.sizes import ACTOR, BATCH, REF, ROLLOUT, WORKERS, Sizes
+
+# What the fully async trainer asserts. It streams single prompts, and its rollouts have GPUs of their own.
+_FULLY_ASYNC_NEEDS = {
+    BATCH: 0,
+    "data.gen_batch_size": 1,
+    "actor_rollout_ref.hybrid_engine": False,
+    f"{ROLLOUT}.calculate_log_probs": True,
+}
 
 
-def check_batches(config: DictConfig, rows: int | None, report: Report) -> None:
+def check_batches(config: DictConfig, rows: int | None, entry: EntryPoint, report: Report) -> None:
     """`rows` is the number of training rows, if it is known."""
+    is_streamed = entry.module == FULLY_ASYNC
+    if is_streamed:
+        config = _with_streamed_batch(config, report)
     if not _are_counts(config, report):
         return
-    sizes = Sizes(config, rows)
-    if rows:
-        _check_dataset(sizes, rows, report)
-    _check_batch(sizes, report)
+    sizes = Sizes(config, rows, is_streamed=is_streamed)
+    if not is_streamed:
+        if rows:
+            _check_dataset(sizes, rows, report)
+        _check_batch(sizes, report)
     for role in sizes.trained:
         _check_mini_batch(sizes, role, report)
     for role in sizes.trained + sizes.scoring:
@@ -48,6 +61,17 @@ def validate_with_verl(config: DictConfig, with_critic: bool, report: Report) ->
         report.add("ok", "verl", f"verl's own validation passes{' once the batches are fixed' * bool(known)}.")
 
 
+def _with_streamed_batch(config: DictConfig, report: Report) -> DictConfig:
+    """The config with the number of prompts that the fully async trainer collects for an update as its batch size."""
+    for key, needed in _FULLY_ASYNC_NEEDS.items():
+        if (value := OmegaConf.select(config, key)) != needed:
+            message = f"{key} is {value}, and the fully async trainer stops unless it is {needed}."
+            report.add("error", "batches", message, f"{key}={needed}")
+    config, mini = copy.deepcopy(config), OmegaConf.select(config, f"{ACTOR}.ppo_mini_batch_size")
+    config.data.train_batch_size = mini * config.async_training.require_batches if type(mini) is int and mini > 0 else 1
+    return config
+
+
 def _are_counts(config: DictConfig, report: Report) -> bool:
     required = [BATCH, WORKERS, f"{ROLLOUT}.n", f"{ROLLOUT}.tensor_model_parallel_size"]
     required += [f"{ACTOR}.ppo_mini_batch_size", "trainer.n_gpus_per_node", "trainer.nnodes"]
@@ -60,9 +84,9 @@ def _are_counts(config: DictConfig, report: Report) -> bool:
         if not (type(value) is int and value > 0) and not (value is None and key in optional)
     ]
     for key in wrong:
-        report.add(
-            "error", "batches", f"{key} is {values[key]!r}, and must be a whole number above 0.", f"{key}=NUMBER"
-        )
+        hint = f" For the fully async trainer, pass --module {FULLY_ASYNC}." * (key == BATCH and values[key] == 0)
+        message = f"{key} is {values[key]!r}, and must be a whole number above 0.{hint}"
+        report.add("error", "batches", message, f"{key}=NUMBER")
     return not wrong
 
 
@@ -101,7 +125,7 @@ def _check_mini_batch(sizes: Sizes, role: str, report: Report) -> None:
         message = f"The mini-batch ({key}={mini}) is larger than the batch ({BATCH}={sizes.batch})."
         is_padded = sizes.pads and sizes.is_dynamic(role)
         report.add("warning" if is_padded else "error", "batches", message, *sizes.fix(key))
-    elif sizes.batch != sizes.plan[BATCH]:
+    elif sizes.batch != sizes.plan[BATCH] and not sizes.is_streamed:
         return  # The batch's own fix covers the rest.
     elif mini * sizes.n % ranks:
         message = f"{key}={mini} is {mini * sizes.n} rollouts, which cannot be divided among {ranks} ranks."
@@ -114,7 +138,7 @@ def _check_mini_batch(sizes: Sizes, role: str, report: Report) -> None:
 
 def _check_micro_batch(sizes: Sizes, role: str, report: Report) -> None:
     # verl's validation asks for the log-prob sizes whenever the actor's batching is static.
-    if sizes.is_dynamic(role) and (role in sizes.trained or sizes.is_dynamic(ACTOR)):
+    if sizes.is_dynamic(role) and (role in sizes.trained or sizes.is_dynamic(ACTOR) or sizes.is_streamed):
         return
     key = sizes.micro_key(role)
     old, whole = key.removesuffix("_per_gpu"), f"{role}.ppo_mini_batch_size" if role in sizes.trained else BATCH

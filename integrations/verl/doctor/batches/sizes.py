@@ -18,14 +18,17 @@ USUAL_MICRO_BATCH = 4
 class Sizes:
     """Batches and mini-batches count prompts. Micro-batches count rollouts, of which a prompt has `n`."""
 
-    def __init__(self, config: DictConfig, rows: int | None) -> None:
-        self.config = config
+    def __init__(self, config: DictConfig, rows: int | None, *, is_streamed: bool = False) -> None:
+        """`is_streamed` stands for the fully async trainer, whose batch follows from its mini-batch."""
+        self.config, self.is_streamed = config, is_streamed
         self.batch, self.n = self[BATCH], self[f"{ROLLOUT}.n"]
         self.gpus = self["trainer.n_gpus_per_node"] * self["trainer.nnodes"]
         self.pads = versions.uses_v1_trainer(config)  # It fills a batch up, where the legacy trainer fails.
         self.trained = [ACTOR, *["critic"] * need_critic(config)]
-        self.scoring = [ROLLOUT, *[REF] * need_reference_policy(config)]  # the roles that compute log-probs
-        self.plan = self._plan(min(self.batch, rows or self.batch))
+        # The roles that compute log-probs. verl's validation, which that trainer skips, asks for the rollout's always.
+        is_bypassed = is_streamed and self["algorithm.rollout_correction.bypass_mode"]
+        self.scoring = [*[ROLLOUT] * (not is_bypassed), *[REF] * need_reference_policy(config)]
+        self.plan = self._plan(self.batch if is_streamed else min(self.batch, rows or self.batch))
 
     def __getitem__(self, key: str) -> Any:
         return OmegaConf.select(self.config, key)

@@ -1,0 +1,1 @@
+"""Settings that Hydra accepts and the job ignores."""

@@ -1,0 +1,59 @@
+"""Overrides that Hydra accepts and nothing reads. It searches for the last part of a key, so it misses some."""
+
+import functools
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+import verl
+from omegaconf import DictConfig, OmegaConf
+
+from rollscope.integrations.verl.doctor.composition import Composed, flatten, is_open, nearest_sibling, setting
+from rollscope.integrations.verl.doctor.entry_point import EntryPoint
+from rollscope.integrations.verl.doctor.ignored.old_reward_keys import SECTIONS
+from rollscope.integrations.verl.doctor.report import Report
+
+# An attribute, a quoted name or a function's parameter, but not the line on which a dataclass declares its field.
+_USE = re.compile(r"""[."'](\w+)|[(,]\s*(\w+)\s*[:=,)]""")
+_INTERPOLATION = re.compile(r"\$\{[^}]*")
+
+
+def check_unread(composed: Composed, chosen: Collection[str], entry: EntryPoint, report: Report) -> None:
+    """`chosen` are the keys of the overrides."""
+    config, known = composed.config, composed.known
+    values = flatten(OmegaConf.to_container(config))
+    added = values.keys() - known.keys()
+    candidates = sorted(
+        key
+        for key in added | (values.keys() & chosen)
+        if not (is_open(key) or key.startswith(SECTIONS) or isinstance(values[key], dict))
+    )
+    used = _names_used(config, entry)
+    slips = {key: meant for key in candidates if key in added and (meant := nearest_sibling(key, known))}
+    unread = [key for key in candidates if key in slips or key.rpartition(".")[2] not in used]
+    if unread:
+        guesses = "".join(f" For {key} you may have meant {meant}." for key, meant in slips.items())
+        report.add(
+            "warning",
+            "overrides",
+            f"This verl never reads {', '.join(unread)}. Only code of your own could.{guesses}",
+            *(setting(meant, values[key], known) for key, meant in slips.items()),
+        )
+
+
+def _names_used(config: DictConfig, entry: EntryPoint) -> set[str]:
+    """By verl, by the recipe that holds the entry point, and by the config's own `${...}`."""
+    references = " ".join(_INTERPOLATION.findall(str(OmegaConf.to_container(config))))
+    names = _names_in(Path(verl.__file__).parent) | set(re.findall(r"\w+", references))
+    if entry.module.startswith("verl."):
+        return names
+    return names | (_names_in(entry.file.parent) if "." in entry.module else _names(entry.source))
+
+
+@functools.cache
+def _names_in(package: Path) -> set[str]:
+    return {name for file in package.rglob("*.py") for name in _names(file.read_text("utf-8", "replace"))}
+
+
+def _names(source: str) -> set[str]:
+    return {attribute or parameter for attribute, parameter in _USE.findall(source)}
