@@ -15,7 +15,7 @@ from rollscope.queries import QueryError, RunError
 # A trailing underscore lets a module be named after a keyword.
 _MODULES = {module.name.removesuffix("_"): module.name for module in pkgutil.iter_modules(commands.__path__)}
 # What `rollscope` brings and `rollscope-tracing` does not.
-_ONLY_IN_FULL_INSTALL = ("rollscope.dashboard", "rollscope.demo", "scipy")
+_ONLY_IN_FULL_INSTALL = ("rollscope.dashboard", "rollscope.demo")
 
 
 class _LazyGroup(click.Group):

@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -19,9 +20,12 @@ from rollscope.tracer.stuck.thresholds import by_name
 MANAGER_KEY = "actor_rollout_ref.rollout.agent.agent_loop_manager_class"
 MANAGER = "rollscope.integrations.verl.TracedAgentLoopManager"
 
-
 # Set by the manager in its workers' config: the writer id of the trainer's own recorder.
 TRAINER_KEY = "rollscope_trainer"
+# Set by the launcher: a file in the run, by which every other process tells whether it sees that directory.
+WITNESS_KEY = "rollscope_witness"
+# Where Ray unpacks a job's `working_dir`. It deletes that when the job ends or its cache is full.
+_RAY_WORKING_DIR = re.compile(r".*/runtime_resources/working_dir_files/[^/]+/?")
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Options:
     export_steps: list[str]
     export_status: list[str]
     export_finding: list[str]
+    keep_arrays: bool = False  # the engine's large arrays, such as MoE routing, whole and not as shape and digest
 
     @classmethod
     def from_config(cls, config: DictConfig) -> Self:
@@ -64,10 +69,11 @@ class Options:
             otlp=_destination(given, "otlp", is_url, "a URL such as http://localhost:4318"),
             weave=_destination(given, "weave", is_url, f"a URL such as {WEAVE_CLOUD}"),
             wandb=_destination(given, "wandb", WANDB_MODES.__contains__, "online or offline"),
-            export_content=_switch(given, "export_content"),
+            export_content=_switch(given, "export_content", default=True),
             export_steps=_words(given, "export_steps", parse_steps),
             export_status=_words(given, "export_status", check_status),
             export_finding=_words(given, "export_finding", str),
+            keep_arrays=_switch(given, "keep_arrays", default=False),
         )
 
 
@@ -92,11 +98,11 @@ def _size(given: dict[str, Any], key: str) -> str | None:
     return next(iter(_words(given, key, parse_size)), None)
 
 
-def _switch(given: dict[str, Any], key: str) -> bool:
+def _switch(given: dict[str, Any], key: str, *, default: bool) -> bool:
     value = given.get(key)
     if not isinstance(value, bool | None):
         raise ConfigError(f"+rollscope.{key}={value} must be true or false.")
-    return value is not False
+    return default if value is None else value
 
 
 def _destination(given: dict[str, Any], key: str, is_valid: Callable[[str], bool], expected: str) -> str | bool:
@@ -125,19 +131,41 @@ def default_directory() -> Path:
 def create_run(config: DictConfig) -> Path:
     """Check the options, and create or continue the directory that this process records to."""
     spool = spool_of(config)
+    return open_run(spool, "+rollscope.spool_dir=PATH") if spool else open_run(run_path(config))
+
+
+def open_run(path: Path, option: str = "+rollscope.dir=PATH or set ROLLSCOPE_DIR") -> Path:
     try:
-        return RunDirectory.create(spool or run_path(config)).path
+        return RunDirectory.create(path).path
     except RunError as error:
-        fix = "+rollscope.spool_dir=PATH" if spool else "+rollscope.dir=PATH or set ROLLSCOPE_DIR"
-        raise ConfigError(f"{error} To record somewhere else, pass {fix}.") from None
+        raise ConfigError(f"{error} To record somewhere else, pass {option}.") from None
+
+
+def mark_run(config: DictConfig) -> None:
+    """Make this node's directory the run. The same path on another node's own disk lacks the file that this leaves."""
+    run = run_path(config)
+    witness = min(run.glob("witness-*"), default=run / f"witness-{uuid.uuid4().hex[:12]}")
+    try:
+        witness.touch()
+    except OSError as error:
+        raise ConfigError(f"Cannot write to {witness}: {error.strerror}. Pass another +rollscope.dir=PATH.") from None
+    OmegaConf.update(config, WITNESS_KEY, witness.name, force_add=True)
 
 
 def spool_of(config: DictConfig) -> Path | None:
-    """A local directory to record to, on a node that cannot write to the trainer's run directory."""
-    trainer = config.get(TRAINER_KEY)
-    if trainer is None or os.access(RunDirectory(run_path(config)).writer_status(trainer), os.W_OK):
+    """A local directory to record to, on a node that cannot write to the run."""
+    trainer, marked = config.get(TRAINER_KEY), config.get(WITNESS_KEY)
+    if trainer is None and marked is None:
         return None
-    return (Options.from_config(config).spool_dir or Path(tempfile.gettempdir())) / f"rollscope-spool-{trainer}"
+    run = RunDirectory(run_path(config))
+    if can_write(run.path / marked if marked else run.writer_status(trainer)):
+        return None
+    name = trainer or f"{marked}-{os.getpid()}"  # The trainer has no writer id before it has a recorder.
+    return (Options.from_config(config).spool_dir or Path(tempfile.gettempdir())) / f"rollscope-spool-{name}"
+
+
+def can_write(path: Path) -> bool:
+    return os.access(path, os.W_OK)
 
 
 def run_path(config: DictConfig) -> Path:
@@ -151,7 +179,10 @@ def pin_directory(config: DictConfig) -> None:
 
 
 def _absolute(path: str) -> Path:
-    return Path(path).expanduser().absolute()
+    """A path inside Ray's copy of the working directory moves to the same place below the home directory."""
+    absolute = str(Path(path).expanduser().absolute())
+    temporary = _RAY_WORKING_DIR.match(absolute)
+    return Path.home() / absolute[temporary.end() :] if temporary else Path(absolute)
 
 
 def _folder_name(name: object) -> str:

@@ -42,15 +42,18 @@ def check(config: Any) -> None:
     concerns_us = _has_opted_in(config) or "rollscope" in config or _manager_name(config).startswith("rollscope.")
     if concerns_us and is_recorded(config):
         from rollscope.integrations.verl import manager
-        from rollscope.integrations.verl.cluster import sidecars
+        from rollscope.integrations.verl.cluster import location, sidecars
 
         for warning in manager.check_job(config):
             print(f"rollscope: {warning}")
         sidecars.check_sidecars(options.Options.from_config(config))
-        print(f"rollscope: recording to {options.create_run(config)}", flush=True)
+        run = options.create_run(config)
         options.pin_directory(config)
         if _check_mcp_tools(rollout.multi_turn.tool_config_path):
             tell_every_process(HAS_MCP_TOOLS)
+        if not options.spool_of(config):  # A recipe may validate again, on another node.
+            options.mark_run(config)
+            location.announce(run)
     elif "rollscope" in config:
         options.create_run(config)
         options.pin_directory(config)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from rollscope.tracer.format.filesystem import unfit_reason
+
 FORMAT_VERSION = 2
 CONTENTS_FILE = "segment.json"
 # A writer names a blob without storing it again for at most this long, which tells `prune` when one is free to go.
@@ -73,7 +75,9 @@ class RunDirectory:
         run = cls(path.expanduser().absolute())
         try:
             version = run.check_format() if run.manifest.exists() else None
-            for folder in ("tmp", "journal", "sealed", "writers", "configs", "tokenizers"):
+            (run.path / "tmp").mkdir(parents=True, exist_ok=True)
+            run.check_filesystem(run.path / "tmp")
+            for folder in ("journal", "sealed", "writers", "configs", "tokenizers"):
                 (run.path / folder).mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=run.path / "journal").close()
             if version != FORMAT_VERSION:  # An older release would misread what is about to be added.
@@ -81,6 +85,14 @@ class RunDirectory:
         except OSError as error:
             raise RunError(f"Cannot write to {run.path}: {error.strerror}.") from None
         return run
+
+    def check_filesystem(self, folder: Path) -> None:
+        """`folder` exists, on the filesystem on which the run is or will be."""
+        if reason := unfit_reason(folder):
+            raise RunError(
+                f"Cannot record to {self.path}: {reason}. Use a local or an NFS disk, and copy the run to the bucket "
+                "afterwards."
+            )
 
     def check_format(self) -> int:
         """The run's format. Raises `RunError` unless this release can read it."""

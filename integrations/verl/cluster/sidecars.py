@@ -4,24 +4,20 @@ Each is a process of its own that reads the run from disk, so none can hold up o
 """
 
 import os
-import subprocess
-import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from omegaconf import DictConfig
 
 from rollscope.integrations.export import settings
-from rollscope.integrations.verl.options import Options
+from rollscope.integrations.verl.options import Options, spool_of
 from rollscope.tracer import Recorder
 from rollscope.tracer.losses import logger
-from rollscope.tracer.writer.channel import ONE_THREAD
-
-# Ray kills a worker's children with it, and an export still has to send the last step. So each becomes an orphan.
-_DETACH = "import os, sys; os.fork() or (os.nice(10), os.execv(sys.executable, [sys.executable, *sys.argv[1:]]))"
+from rollscope.tracer.processes import start_python
 
 
 @dataclass(frozen=True)
-class _Sidecar:
+class Sidecar:
     arguments: list[str]
     environment: dict[str, str] = field(default_factory=dict)  # A URL can hold a password, and `ps` shows arguments.
 
@@ -46,44 +42,53 @@ def start_sidecars(config: DictConfig, recorder: Recorder) -> None:
     if options.wandb:
         # verl starts its W&B run after this, and names no group itself.
         os.environ.setdefault("WANDB_RUN_GROUP", str(config.trainer.experiment_name))
-    for sidecar in _sidecars(options, str(config.trainer.project_name), recorder):
+    if not spool_of(config):  # Otherwise the run is on another node, where the receiver of the spools starts them.
+        start_all(sidecars_of(config, recorder.writer, recorder.directory))
+
+
+def start_all(sidecars: list[Sidecar]) -> None:
+    """They run until this process ends."""
+    for sidecar in sidecars:
         try:
             _start(sidecar)
-        except (OSError, subprocess.SubprocessError) as error:
+        except OSError as error:
             logger.warning("rollscope: could not start `rollscope %s`: %s", " ".join(sidecar.arguments), error)
 
 
-def _sidecars(options: Options, project: str, recorder: Recorder) -> list[_Sidecar]:
-    run = str(recorder.directory)
+def sidecars_of(config: DictConfig, trainer: str, directory: Path) -> list[Sidecar]:
+    """`trainer` is the writer id of the trainer's recorder, and `directory` the run."""
+    options, project, run = Options.from_config(config), str(config.trainer.project_name), str(directory)
     filters = {"step": options.export_steps, "status": options.export_status, "finding": options.export_finding}
-    export = [run, "--follow", f"--job={recorder.writer}", *["--no-content"] * (not options.export_content)]
+    export = [run, "--follow", f"--job={trainer}", *["--no-content"] * (not options.export_content)]
     export += [f"--{name}={value}" for name, values in filters.items() for value in values]
 
     sidecars = []
     if options.otlp:
         endpoint = {"ROLLSCOPE_OTLP_ENDPOINT": _text(options.otlp) or ""}
-        sidecars.append(_Sidecar(["export", "otlp", *export], endpoint))
+        sidecars.append(Sidecar(["export", "otlp", *export], endpoint))
     if options.weave:
         endpoint = {"ROLLSCOPE_WEAVE_ENDPOINT": _text(options.weave) or ""}
-        sidecars.append(_Sidecar(["export", "weave", *export, f"--project={project}"], endpoint))
+        sidecars.append(Sidecar(["export", "weave", *export, f"--project={project}"], endpoint))
     if options.wandb:
         mode = [f"--mode={options.wandb}"] * (options.wandb is not True)
-        sidecars.append(_Sidecar(["export", "wandb", *export, f"--project={project}", *mode]))
+        sidecars.append(Sidecar(["export", "wandb", *export, f"--project={project}", *mode]))
     if options.max_size:
-        sidecars.append(_Sidecar(["prune", run, "--max-size", options.max_size, "--follow", "--yes"]))
+        sidecars.append(Sidecar(["prune", run, "--max-size", options.max_size, "--follow", "--yes"]))
     return sidecars
 
 
-def _start(sidecar: _Sidecar) -> None:
+def _start(sidecar: Sidecar) -> None:
     # This process never closes its end of the pipe, so the sidecar's input ends exactly when this process does.
     source, _lifeline = os.pipe()
     try:
-        subprocess.run(
-            [sys.executable, "-c", _DETACH, "-P", "-m", "rollscope.cli", *sidecar.arguments],
+        # Detached, because an export still has to send the last step when Ray has killed this process.
+        start_python(
+            "rollscope.cli:main",
+            *sidecar.arguments,
+            detached=True,
+            niceness=10,
+            environment=sidecar.environment,
             stdin=source,
-            env=os.environ | ONE_THREAD | sidecar.environment,
-            start_new_session=True,
-            check=True,
         )
     finally:
         os.close(source)

@@ -7,6 +7,7 @@ import os
 import shutil
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import msgspec
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rollscope.integrations.verl.cluster.sidecars import Sidecar, start_all
 from rollscope.tracer.format.layout import RunDirectory
 from rollscope.tracer.format.status import WriterStatus
 from rollscope.tracer.losses import logger
@@ -27,8 +29,16 @@ LINGER_SECONDS = 600.0
 NAMESPACE = "rollscope"
 
 
-async def start_shipping(spools: set[tuple[str, str]], run: Path, trainer: str) -> None:
-    """`spools` are pairs of a Ray node id and a directory on that node."""
+async def start_shipping(
+    spools: set[tuple[str, str]],
+    run: Path,
+    trainer: str,
+    run_node: str | None = None,
+    sidecars: Sequence[Sidecar] = (),
+    *,
+    is_trainer_spooled: bool = False,
+) -> None:
+    """`spools` are pairs of a Ray node id and a directory on that node. The run is on `run_node`, or on this one."""
 
     def on_node(cls: type, node: str, name: str) -> Any:
         return ray.remote(cls).options(
@@ -41,9 +51,10 @@ async def start_shipping(spools: set[tuple[str, str]], run: Path, trainer: str) 
         )
 
     readers = [on_node(Spool, node, f"spool_{index}").remote(path) for index, (node, path) in enumerate(sorted(spools))]
-    receiver = on_node(Receiver, ray.get_runtime_context().get_node_id(), "receiver").remote(str(run), trainer, readers)
-    await receiver.pid.remote()
-    print(f"rollscope: {len(readers)} of the nodes cannot write to {run}. Their records are shipped to it.", flush=True)
+    receiver = on_node(Receiver, run_node or ray.get_runtime_context().get_node_id(), "receiver")
+    await receiver.remote(str(run), trainer, readers, list(sidecars), is_trainer_spooled).pid.remote()
+    nodes = len({node for node, _ in spools})
+    print(f"rollscope: {nodes} of the nodes cannot write to {run}. Their records are shipped to it.", flush=True)
 
 
 class Spool:
@@ -60,8 +71,13 @@ class Spool:
 
 
 class Receiver:
-    def __init__(self, run: str, trainer: str, spools: list[Any]) -> None:
+    def __init__(
+        self, run: str, trainer: str, spools: list[Any], sidecars: list[Sidecar], is_trainer_spooled: bool
+    ) -> None:
         self._run, self._trainer, self._spools = RunDirectory(Path(run)), trainer, spools
+        self._sidecars = sidecars
+        # For a trainer on another node: its status's latest time, and when that arrived here.
+        self._trainer_update = (0.0, time.monotonic()) if is_trainer_spooled else None
         self._myself = ray.get_runtime_context().current_actor
         self._sealer = ThreadPoolExecutor(max_workers=1)
         self._sealing: dict[str, Future[None]] = {}
@@ -101,7 +117,13 @@ class Receiver:
 
     def _take(self, parcel: mirror.Parcel) -> bool:
         """Returns whether that spool is finished with."""
+        trainer = parcel.statuses.get(self._trainer)
+        if trainer and self._trainer_update and trainer.updated_at != self._trainer_update[0]:
+            self._trainer_update = trainer.updated_at, time.monotonic()
         mirror.deliver(self._run, parcel)
+        if trainer:  # The sidecars look for its status.
+            start_all(self._sidecars)
+            self._sidecars = []
         for segment, ends_journal in mirror.complete_segments(self._run, parcel):
             if segment.writer not in self._sealing or self._sealing[segment.writer].done():
                 self._sealing[segment.writer] = self._sealer.submit(
@@ -110,6 +132,8 @@ class Receiver:
         return not parcel.has_journals and all(status.exited for status in parcel.statuses.values())
 
     def _job_is_long_over(self) -> bool:
+        if self._trainer_update:
+            return not self._run.manifest.exists() or time.monotonic() - self._trainer_update[1] > LINGER_SECONDS
         try:
             status = msgspec.json.decode(self._run.writer_status(self._trainer).read_bytes(), type=WriterStatus)
         except (OSError, ValueError) as error:
