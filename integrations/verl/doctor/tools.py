@@ -17,6 +17,7 @@ from rollscope.integrations.verl import versions
 from rollscope.integrations.verl.doctor.report import Report, WantsRay, first_cause, without_ray
 from rollscope.integrations.verl.preflight import is_external_module
 from rollscope.integrations.verl.startup import how_to_record, is_recorded
+from rollscope.integrations.verl.tools.chat_template import fit_tools, simplification_notice
 from rollscope.integrations.verl.tools.tool_config import is_mcp, load_entry, read_entries
 from rollscope.tracer.secrets import register_settings
 
@@ -43,11 +44,8 @@ def load_tools(config: DictConfig, model: Any, report: Report) -> Toolbox:
     def add(tools: list[Any]) -> None:
         toolbox.tools += tools
         names.update(tool.name for tool in tools)
-        if model is not None and any(getattr(tool, "recorded_by_rollscope", False) for tool in tools):
-            from rollscope.integrations.verl.tools import chat_template  # It needs the MCP SDK.
-
-            if simplified := chat_template.fit_tools(tools, model.processor or model.tokenizer, config.data):
-                report.add("warning", "template", chat_template.simplification_notice(simplified))
+        if model is not None and (simplified := fit_tools(tools, model.processor or model.tokenizer, config.data)):
+            report.add("warning", "template", simplification_notice(simplified))
         toolbox.schemas |= {t.name: t.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for t in tools}
 
     entries: dict[str, dict[str, Any]] = {}

@@ -3,11 +3,13 @@
 import copy
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import mcp_types
 from pydantic import PrivateAttr
 from verl.tools.schemas import OpenAIFunctionToolSchema
+
+if TYPE_CHECKING:  # The worker imports this module, also where there is no MCP SDK.
+    import mcp_types
 
 
 class WholeToolSchema(OpenAIFunctionToolSchema):
@@ -60,7 +62,7 @@ def _plain(parameters: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": parameters.get("required") or []}
 
 
-def tool_schema_of(tool: mcp_types.Tool) -> WholeToolSchema:
+def tool_schema_of(tool: "mcp_types.Tool") -> WholeToolSchema:
     parameters = dict(tool.input_schema)
     parameters.setdefault("type", "object")
     parameters["properties"] = parameters.get("properties") or {}  # Chat templates loop over it.
