@@ -1,23 +1,40 @@
 """A summary of the findings that is kept by step, because the audit of a whole run takes long."""
 
+import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
 
 import duckdb
+import msgspec
 
 from rollscope.queries.checks.catalogue import BY_QUERY
 from rollscope.queries.checks.declaration import findings_sql
 from rollscope.queries.checks.findings import KINDS, SEVERITIES, Finding, FindingGroup
 from rollscope.queries.conversation.replay import Replay
-from rollscope.queries.store import Store
+from rollscope.queries.store import Store, step_files
 from rollscope.queries.store.step_cache import Answers, Step, gather, known_rows, newest_first, steps_of_page
 
 AUDITED_AT_ONCE = 2500  # rollouts
+POOLED_AT_ONCE = 20_000
+
+_Runs = str | list[str]
 
 
-def stream_findings(store: Store, run: str, steps: list[Step], queries: Iterable[str] = BY_QUERY) -> Iterator[Finding]:
+class _Audit(msgspec.Struct):
+    """What the checks found in one step."""
+
+    groups: list[FindingGroup] = []
+    flagged: dict[str, set[str]] = {}  # by kind, the rollouts with an error or a warning
+
+
+_decode = msgspec.msgpack.Decoder(_Audit).decode
+
+
+def stream_findings(
+    store: Store, run: _Runs, steps: list[Step], queries: Iterable[str] = BY_QUERY
+) -> Iterator[Finding]:
     """One check at a time, which takes a fraction of the memory and time of the `findings` view.
 
     Checks of the whole run are left out.
@@ -27,24 +44,60 @@ def stream_findings(store: Store, run: str, steps: list[Step], queries: Iterable
             yield from _run_check(store, run, query, steps)
 
 
-def _run_check(store: Store, run: str, check: str, steps: list[Step]) -> list[Finding]:
+def _run_check(store: Store, run: _Runs, check: str, steps: list[Step]) -> list[Finding]:
     try:
         return store.fetch(findings_sql(BY_QUERY[check]), Finding, run=run, steps=steps)
     except duckdb.OutOfMemoryException:
+        if not isinstance(run, str):
+            return [finding for name in run for finding in _run_check(store, name, check, steps)]
         if len(steps) > 1:
             return [finding for step in steps for finding in _run_check(store, run, check, [step])]
     detail = f"The check for {check} needs more memory on this step than the dashboard allows itself"
     advice = "Run `rollscope findings`, which has no such limit."
-    return [
-        _finding(
-            run=run, step=steps[0], kind="unchecked", severity="warning", signature=check, detail=detail, advice=advice
+    return [Finding(run, "unchecked", "warning", steps[0], None, None, detail, None, None, None, check, advice)]
+
+
+def _audit(store: Store, run: _Runs, steps: list[Step]) -> dict[tuple[str, Step], _Audit]:
+    alike = defaultdict(list)
+    for finding in stream_findings(store, run, steps):
+        alike[finding.run, finding.step, finding.kind, finding.severity, finding.signature].append(finding)
+    audits: dict[tuple[str, Step], _Audit] = defaultdict(_Audit)
+    for (name, step, kind, severity, signature), found in alike.items():
+        audit, ids = audits[name, step], {finding.trajectory_id for finding in found if finding.trajectory_id}
+        by_step = {} if step is None else {step: len(found)}
+        audit.groups.append(
+            FindingGroup(kind, severity, signature, len(found), len(ids), by_step, min(found, key=_order))
         )
-    ]
+        if severity != "info":
+            audit.flagged.setdefault(kind, set()).update(ids)
+    return audits
 
 
-def _finding(**columns: Any) -> Finding:
-    values: dict[str, Any] = dict.fromkeys(Finding.__dataclass_fields__)
-    return Finding(**values | columns)
+def _kept_audits(store: Store, run: str, steps: list[Step]) -> Iterator[tuple[Step, _Audit]]:
+    """Those on disk, and new ones for the other steps."""
+
+    def compute(batch: list[Step]) -> Iterator[tuple[Step, bytes]]:
+        audits = _audit(store, run, batch)
+        return ((step, msgspec.msgpack.encode(audits[run, step])) for step in batch)
+
+    def is_whole(content: bytes) -> bool:
+        return "unchecked" not in _decode(content).flagged
+
+    kept = step_files.by_step(store, run, "findings", checks_version(), compute, steps, AUDITED_AT_ONCE, is_whole)
+    for step, content in kept:
+        audit = _decode(content)
+        # A run's name depends on the folder that was opened.
+        audit.groups = [replace(group, example=replace(group.example, run=run)) for group in audit.groups]
+        yield step, audit
+
+
+@functools.cache
+def checks_version() -> str:
+    """It changes with any check, and with any view that a check may read."""
+    queries = Path(__file__).parents[1]
+    return step_files.digest_of_files(
+        [*queries.glob("checks/**/*.sql"), *queries.glob("checks/**/*.py"), *queries.glob("store/**/*.sql")]
+    )
 
 
 def findings_by_step(
@@ -55,15 +108,14 @@ def findings_by_step(
     patience: float | None = None,
 ) -> Answers[FindingGroup]:
     def compute(batch: list[Step]) -> Iterator[tuple[Step, FindingGroup]]:
-        alike = defaultdict(list)
-        for finding in stream_findings(store, run, batch):
-            alike[finding.step, finding.kind, finding.severity, finding.signature].append(finding)
-        for (step, kind, severity, signature), found in alike.items():
-            rollouts = len({finding.trajectory_id for finding in found} - {None})
-            by_step = {} if step is None else {step: len(found)}
-            yield step, FindingGroup(kind, severity, signature, len(found), rollouts, by_step, min(found, key=_order))
+        return ((step, group) for step, audit in _kept_audits(store, run, batch) for group in audit.groups)
 
     return gather(store, run, "findings", compute, steps=steps, patience=patience, rollouts_at_once=AUDITED_AT_ONCE)
+
+
+def flagged_rollouts(store: Store, run: str, steps: list[Step]) -> dict[Step, dict[str, set[str]]]:
+    """By step and kind, the rollouts with an error or a warning."""
+    return {step: audit.flagged for step, audit in _kept_audits(store, run, steps)}
 
 
 def finding_kinds(store: Store, run: str) -> list[str]:
@@ -73,12 +125,40 @@ def finding_kinds(store: Store, run: str) -> list[str]:
     )
 
 
+def run_findings(store: Store, run: _Runs) -> list[FindingGroup]:
+    """Those that belong to no step. Ask after the steps' checks, since these report the damage that those meet."""
+    names = [run] if isinstance(run, str) else run
+    for name in names:
+        store.damaged_files(name)
+    queries = [query for query, checks in BY_QUERY.items() if not checks[0].by_step]
+    found = [finding for query in queries for finding in _run_check(store, run, query, []) if finding.run in names]
+    return [FindingGroup(each.kind, each.severity, each.signature, 1, 0, {}, each) for each in found]
+
+
 def summarise(store: Store, run: str, steps: Iterable[Step] | None = None) -> list[FindingGroup]:
     """Every finding of these steps, or of the whole run with those that belong to no step."""
-    queries = [query for query, checks in BY_QUERY.items() if steps is None and not checks[0].by_step]
-    found = [finding for query in queries for finding in _run_check(store, run, query, []) if finding.run == run]
-    groups = [FindingGroup(each.kind, each.severity, each.signature, 1, 0, {}, each) for each in found]
-    return combine([*findings_by_step(store, run, steps=steps).rows, *groups])
+    of_steps = findings_by_step(store, run, steps=steps).rows
+    return combine([*of_steps, *(run_findings(store, run) if steps is None else [])])
+
+
+def summarise_runs(store: Store, steps: Collection[Step] | None = None) -> dict[str, list[FindingGroup]]:
+    """`summarise` for every run. Small runs are checked many at once, as planning a query is most of their cost."""
+    sizes = {run: len(store.runs[run].index.step_of) for run in sorted(store.runs)}
+    found = {run: summarise(store, run, steps) for run, size in sizes.items() if size >= step_files.FEWEST_ROLLOUTS}
+    pools, total = defaultdict(list), 0
+    for run in (run for run in sizes if run not in found):
+        total += sizes[run]
+        pools[total // POOLED_AT_ONCE].append(run)
+    for runs in pools.values():
+        own_steps = {step for run in runs for step in store.step_versions(run) if steps is None or step in steps}
+        audits, groups = _audit(store, runs, list(own_steps)), defaultdict(list)
+        for step in reversed(newest_first(own_steps)):
+            for run in runs:
+                groups[run] += audits[run, step].groups if (run, step) in audits else []
+        for group in run_findings(store, runs) if steps is None else []:
+            groups[group.example.run].append(group)
+        found |= {run: combine(groups[run]) for run in runs}
+    return {run: found[run] for run in sizes}
 
 
 def combine(groups: Iterable[FindingGroup]) -> list[FindingGroup]:

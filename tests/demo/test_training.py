@@ -19,6 +19,7 @@ from playwright.sync_api import expect
 from rollscope.demo.job import Job
 from rollscope.demo.runner import free_port, is_listening
 from support.browser import dashboard, needs_browser, open_page
+from support.exported import invoke
 from support.runs import eventually, has_ended, rows, tuples
 from support.training import PPO, TRAINING_PATIENCE, assert_updates_are_the_trainers, train
 
@@ -249,3 +250,12 @@ def test_a_wheel_and_a_git_install_open_the_run_without_torch(trained, tmp_path)
             page.goto(url)
             expect(page.locator(".js-plotly-plot").first).to_be_visible()
         subprocess.run([pip, "uninstall", "--quiet", "--yes", "rollscope"], check=True, **outside)
+
+
+def test_its_dumps_import_with_the_recorded_calls(trained, tmp_path):
+    run, _ = trained
+    invoke("import", run / "demo/verl_train_dump", run / "demo/verl_validation_dump", "--into", tmp_path)
+    calls = """SELECT step, validate, group_id, rollout_n, turn, position, tool, arguments, call.status,
+                      result, delivered
+               FROM tool_calls AS call JOIN trajectories USING (trajectory_id, step) ORDER BY ALL"""
+    assert tuples(tmp_path, calls) == tuples(run, calls)
