@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-long test-versions test-outside lint benchmark screenshots
+.PHONY: demo test test-quick test-long test-versions test-outside test-agents lint benchmark screenshots
 
 demo: .venv/.demo
 	$(BIN)/rollscope demo $(ARGS)
@@ -22,6 +22,10 @@ test-versions: .venv/.dev
 # MCP servers that others wrote. They need npm, and each pins its own version of the MCP SDK.
 test-outside: .venv/.dev .venv/outside/.installed
 	$(BIN)/pytest tests/outside $(ARGS)
+
+# uni-agent, Agent Lightning and Harbor. ROLLSCOPE_UNI_AGENT names a checkout of uni-agent.
+test-agents: .venv/.dev
+	$(BIN)/python tests/support/agents/environments.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -15,6 +15,7 @@ from rollscope.integrations.errors import ConfigError
 from rollscope.integrations.verl.variables import EXTERNAL_MODULES, HAS_MCP_TOOLS, HAS_PARSER_PLUGIN
 
 OPT_IN = "rollscope.integrations.verl.record_all"
+UNI_AGENT = "rollscope.integrations.agents.TracedUniAgent"
 
 
 @functools.cache
@@ -44,6 +45,8 @@ def check(config: Any) -> None:
         from rollscope.integrations.verl import manager
         from rollscope.integrations.verl.cluster import location, sidecars
 
+        if check_own_hooks := getattr(_manager_class(config), "rollscope_check", None):
+            check_own_hooks(config)
         for warning in manager.check_job(config):
             print(f"rollscope: {warning}")
         sidecars.check_sidecars(options.Options.from_config(config))
@@ -54,27 +57,28 @@ def check(config: Any) -> None:
         if not options.spool_of(config):  # A recipe may validate again, on another node.
             options.mark_run(config)
             location.announce(run)
-    elif "rollscope" in config:
+    elif "rollscope" in config or _has_opted_in(config):
         options.create_run(config)
         options.pin_directory(config)
         print(f"rollscope: to record every rollout, {how_to_record(config)}")
 
 
 def is_recorded(config: Any) -> bool:
-    from rollscope.integrations.verl import versions
     from rollscope.integrations.verl.manager import TracedAgentLoopManager
 
+    if _is_stock_uni_agent(config):  # The opt-in module does not reach its gateways.
+        return False
     if _has_opted_in(config):
         return True
-    try:
-        return issubclass(versions.load(_manager_name(config)), TracedAgentLoopManager)
-    except (ImportError, AttributeError, TypeError, ValueError):  # verl reports a name that leads nowhere.
-        return False
+    manager = _manager_class(config)
+    return manager is not None and (issubclass(manager, TracedAgentLoopManager) or hasattr(manager, "rollscope_check"))
 
 
 def how_to_record(config: Any) -> str:
     from rollscope.integrations.verl.options import MANAGER, MANAGER_KEY
 
+    if _is_stock_uni_agent(config):
+        return f"set {MANAGER_KEY}={UNI_AGENT}"
     return f"set {EXTERNAL_MODULES}={OPT_IN}" if _manager_name(config) else f"add +{MANAGER_KEY}={MANAGER}"
 
 
@@ -85,6 +89,20 @@ def _has_opted_in(config: Any) -> bool:
 
 def _manager_name(config: Any) -> str:
     return str(config.actor_rollout_ref.rollout.agent.get("agent_loop_manager_class") or "")
+
+
+def _manager_class(config: Any) -> type | None:
+    from rollscope.integrations.verl import versions
+
+    try:
+        manager = versions.load(_manager_name(config))
+    except (ImportError, AttributeError, ValueError):  # verl reports a name that leads nowhere.
+        return None
+    return manager if isinstance(manager, type) else None
+
+
+def _is_stock_uni_agent(config: Any) -> bool:
+    return _manager_name(config).startswith("uni_agent.")
 
 
 def _check_mcp_tools(path: str | None) -> bool:
