@@ -78,7 +78,7 @@ def _define(connection: duckdb.DuckDBPyConnection, store: Store | None) -> None:
     connection.execute(read_sql("conversation/text_views").replace("$store", f"'{key}'"))
 
 
-TEXT_VIEWS = Views(("messages", "output_text"), _define)
+TEXT_VIEWS = Views(("messages", "output_text", "findings"), _define)
 
 
 def _messages(keys: pa.Array, runs: pa.Array, steps: pa.Array, ids: pa.Array) -> pa.ChunkedArray:

@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rollscope.integrations.verl.hooks.attempts import may_resume, recording_attempts
+from rollscope.integrations.verl.hooks.images import count_images
 from rollscope.integrations.verl.hooks.written_calls import Ledger
 from rollscope.integrations.verl.options import TRAINER_KEY, Options, create_run, spool_of
 from rollscope.tracer import Recorder, Trajectory
@@ -41,6 +42,8 @@ class Rollout:
                 tokens = [
                     rest.pop(name) for name in ("prompt_ids", "response_ids", "response_mask", "response_logprobs")
                 ]
+                if images := count_images(item, self.job.tokenizer, has_processor=self.takes_images):
+                    rest["images"] = images
                 self.trajectory.sequence(*tokens, **rest)
                 self.trajectory.note(extra_fields=item.extra_fields)
             if output and len(item.response_ids) >= self.job.response_length and not self.environment_is_done:
@@ -64,6 +67,7 @@ class JobRecorder:
         except OmegaConfBaseException:  # verl never reads some keys, so they need not resolve.
             settings = OmegaConf.to_container(config)
         settings.pop(TRAINER_KEY, None)
+        self.tokenizer = tokenizer
         self.options, self.spool = Options.from_config(config), spool_of(config)
         self.response_length = int(config.actor_rollout_ref.rollout.response_length)
         self.recorder = Recorder(

@@ -3,6 +3,12 @@ SELECT
     run, step, trajectory_id, turn,
     CASE status WHEN 'unknown_tool' THEN 'unknown_tool' WHEN 'malformed' THEN 'malformed_call' WHEN 'dropped' THEN 'dropped_call'
         ELSE 'failed_call' END AS kind,
-    concat_ws(': ', tool, error) AS detail, audit.signature(detail) AS signature
+    concat_ws(': ', tool, error) AS detail, audit.signature(detail) AS signature,
+    CASE WHEN status = 'dropped' AND position >= drafts AND drafts > 0
+        THEN 'A draft inside the reasoning took this call''s place. See call_in_reasoning.' END AS advice
 FROM stored.tool_calls
+LEFT JOIN (
+    SELECT run, trajectory_id, turn, audit.calls_in_reasoning(audit.without_calls(stored.reply_text(run, step, trajectory_id, turn, output_ids))) AS drafts
+    FROM stored.turns SEMI JOIN (FROM stored.tool_calls WHERE status = 'dropped') USING (run, trajectory_id, turn)
+) USING (run, trajectory_id, turn)
 WHERE status IN ('error', 'timeout', 'malformed', 'unknown_tool', 'dropped')

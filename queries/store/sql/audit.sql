@@ -1,11 +1,12 @@
 -- What the findings share. A position counts from the start of a sequence's prompt, and `stop` is one past the end.
 CREATE SCHEMA audit;
 
--- An error without the parts that change from one call to the next.
-CREATE MACRO audit.signature(error) AS regexp_replace(
-    regexp_replace(left(split_part(error, chr(10), 1), 160), '(HTTP \d{3})|[0-9a-f-]{16,}|\d+(?:\.\d+)?', '\1#', 'g'),
-    '(HTTP \d{3})#', '\1', 'g'
-);
+-- An error without the parts that change from one call to the next: ids and numbers go, but a status or exit code is the cause.
+CREATE MACRO audit.signature(error) AS translate(replace(regexp_replace(
+    left(IF(contains(split_part(error, chr(10), 1), 'Traceback ('), split_part(rtrim(error, e' \n'), chr(10), -1), split_part(error, chr(10), 1)), 160),
+    '((?i:\bhttp(?:/[\d.]+)?|status|code|error|errno|signal)\W{1,4}\d{1,3}\b|-32\d{3}\b|\b[45]\d\d [A-Z][a-z])|\b[0-9a-f-]{8,}\b|0x[0-9a-f]+|\d+(?:\.\d+)?',
+    chr(2) || '\1' || chr(3), 'g'
+), chr(2) || chr(3), '#'), chr(2) || chr(3), '');
 
 -- The sequences that can be held against what the server generated, because all of their turns are on record.
 CREATE VIEW audit.sequences AS
@@ -38,3 +39,18 @@ SELECT
 FROM audit.replies AS reply
 JOIN audit.trained USING (run, trajectory_id, sequence)
 WHERE greatest(reply.start, trained.start) < least(reply.stop, trained.stop);
+
+-- The advice for a flat reward where a fault of the model's explains it, and otherwise NULL.
+CREATE MACRO audit.blame(cause, affected, rollouts) AS CASE WHEN 2 * affected > rollouts
+    THEN format('Most of these rollouts have {}, which explains their reward. Start with that finding.', cause) END;
+
+-- A reply in which each call is the one character chr(1), so that its arguments cannot pass for tags.
+CREATE MACRO audit.without_calls(reply) AS regexp_replace(
+    reply,
+    '(?s)<(?:\w+:)?tool_call>.*?</(?:\w+:)?tool_call>|<\|tool_call>.*?<tool_call\|>|<\|tool_call_begin\|>.*?<\|tool_call_end\|>',
+    chr(1), 'g'
+);
+
+-- Some templates open the reasoning in the prompt, so only its end is looked for.
+CREATE MACRO audit.calls_in_reasoning(prose) AS
+len(string_split(regexp_extract(prose, '(?s)^(.*?)</(?:\w+:)?think(?:ing)?>', 1), chr(1))) - 1;

@@ -1,0 +1,14 @@
+WITH ended AS (
+    SELECT run, job, step, validate, trajectory_id, end_reason = 'response_length' AS is_cut, turns
+    FROM stored.rollout_totals
+    WHERE NOT padding
+    QUALIFY NOT bool_or(status = 'running') OVER (PARTITION BY run, job, step, validate)  -- The short ones end first.
+)
+SELECT
+    run, step, arg_min(trajectory_id, (turns, trajectory_id)) FILTER (is_cut) AS trajectory_id,
+    IF(validate, 'validation', NULL) AS signature,
+    format('{} of {} {}rollouts used up the whole response budget, {} of them in one turn',
+        count_if(is_cut), count(*), IF(validate, 'validation ', ''), count_if(is_cut AND turns = 1)) AS detail
+FROM ended
+GROUP BY run, job, step, validate
+HAVING count_if(is_cut) >= greatest(3, 0.15 * count(*))
