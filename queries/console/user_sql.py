@@ -1,5 +1,7 @@
 """Runs a query that the user wrote."""
 
+import codecs
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,18 +20,39 @@ class Result:
     is_json: list[bool]
     rows: Iterator[tuple[Any, ...]]
 
+    def objects(self) -> Iterator[dict[str, Any]]:
+        """With JSON columns nested. A join can give two columns one name, and the later then gets an underscore."""
+        keys: list[str] = []
+        for name in self.columns:
+            while name in keys:
+                name += "_"
+            keys.append(name)
+        for row in self.rows:
+            cells = zip(keys, row, self.is_json, strict=True)
+            yield {key: json.loads(cell) if is_json and cell is not None else cell for key, cell, is_json in cells}
 
-def run_query(store: Store, query: str) -> Result:
-    """Rows are streamed, so a `QueryError` can also come while they are read."""
-    connection = store.connection
+
+def run_query(store: Store, query: str, cursor: duckdb.DuckDBPyConnection | None = None) -> Result:
+    """Rows are streamed, so a `QueryError` can also come while they are read. `cursor` is one from `store.scoped`."""
+    connection = cursor or store.connection
     if not connection.extract_statements(query):
         raise duckdb.InvalidInputException('The query is empty. Try "SHOW TABLES".')
     relation = connection.sql(query)
-    if relation is None:  # a statement without a result
-        return Result([], [], iter(()))
+    return Result([], [], iter(())) if relation is None else rows_of(relation)
+
+
+def rows_of(relation: duckdb.DuckDBPyRelation) -> Result:
     # Through Arrow, because DuckDB's own conversion of a TIMESTAMPTZ such as now() needs pytz.
     batches = relation.to_arrow_reader(BATCH_ROWS)
     return Result(relation.columns, [str(kind) == "JSON" for kind in relation.types], _rows(batches))
+
+
+def decode_source(data: bytes) -> str:
+    """A file that somebody saved, whether their editor wrote UTF-8, UTF-16 or Windows's own encoding."""
+    try:
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
 
 
 def _rows(batches: Any) -> Iterator[tuple[Any, ...]]:

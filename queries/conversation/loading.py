@@ -18,6 +18,7 @@ from rollscope.queries.store.step_index import Step
 T = TypeVar("T")
 Row = dict[str, Any]
 
+ROLLOUTS_AT_ONCE = 512  # for readers of whole steps
 # A longer result is held as its two ends.
 LONG_CHARACTERS = 65_536
 END_CHARACTERS = 4000

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 import duckdb
 import pyarrow as pa
 
-from rollscope.queries.conversation.loading import Rollouts, id_arrays, load_conversations
+from rollscope.queries.conversation.loading import ROLLOUTS_AT_ONCE, Rollouts, id_arrays, load_conversations
 from rollscope.queries.conversation.masks import Masks
 from rollscope.queries.conversation.reader import Conversation
 from rollscope.queries.conversation.token_bytes import load_speller
@@ -23,8 +23,6 @@ from rollscope.queries.sql_files import read_sql
 from rollscope.queries.store import Store, Views
 from rollscope.queries.store.step_index import Step
 from rollscope.tracer.secrets import MASK
-
-ROLLOUTS_AT_ONCE = 512
 
 _MESSAGE = pa.struct(
     [

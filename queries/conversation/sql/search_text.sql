@@ -5,7 +5,7 @@ FROM (
     SELECT trajectory_id, turn, text, strpos(lower(text), lower($text)) AS found_at
     FROM (
         SELECT trajectory_id, turn, unnest([tool, arguments, result, error]) AS text FROM stored.tool_calls
-        UNION ALL SELECT trajectory_id, turn, unnest([prompt_text, output_text, error]) FROM stored.turns
+        UNION ALL SELECT trajectory_id, turn, error FROM stored.turns
         UNION ALL SELECT trajectory_id, NULL, unnest([trajectory_id, group_id, error]) FROM stored.trajectories
     )
 )

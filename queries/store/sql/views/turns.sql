@@ -15,10 +15,13 @@ SELECT
     finish_reason, prompt_cut
 FROM stored.turns;
 
--- The latest word of each source on each name stands. A row without a value removes a label, or marks a rollout as scanned.
+-- A person's latest row of each name stands, and all of a check's latest scan, whose `version` ends with its name.
+-- A row without a value removes a label, or says that a check saw the rollout.
 CREATE VIEW stored.latest_labels AS
 FROM stored.labels
-QUALIFY row_number() OVER (PARTITION BY run, step, trajectory_id, name, source ORDER BY labelled_at DESC, writer) = 1;
+QUALIFY rank() OVER (
+    PARTITION BY run, step, trajectory_id, source, coalesce(version[18:], name) ORDER BY labelled_at DESC, writer
+) = 1;
 
 CREATE VIEW labels AS
 SELECT run, trajectory_id, step, name, value::JSON AS value, source, note, labelled_at

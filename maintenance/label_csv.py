@@ -1,0 +1,101 @@
+"""Reads labels from a CSV file, as a spreadsheet saves one.
+
+It has the column `trajectory_id`, and then either `name` and `value`, or one column for each label. `note` and
+`author` are optional.
+"""
+
+import csv
+import io
+import re
+from bisect import bisect_left
+from collections.abc import Iterator
+from pathlib import Path
+
+from rollscope.maintenance.labels import NewLabel, check_name, parse_value
+from rollscope.queries.cells import FORMULA_STARTS
+from rollscope.queries.console.user_sql import decode_source
+from rollscope.queries.conversation.replay import find_id
+from rollscope.queries.store import Store
+from rollscope.tracer.format.layout import RunError
+
+# What a query's result has beside the labels that somebody added to it.
+_NOT_LABELS = frozenset({"", "run", "step", "trajectory_id", "note", "author", "source", "labelled_at"})
+_SHAPE = "Its first line needs trajectory_id, and either name and value or one column for each label."
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+
+
+def read_label_csv(store: Store, file: Path, author: str | None = None) -> list[NewLabel]:
+    """An empty cell is no label. Raises `RunError` with the line of the first fault."""
+    text = _text_of(file)
+    first = next((line for line in text.splitlines() if "trajectory" in line.lower()), "")
+    delimiter = max(",;\t", key=first.count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
+    ids = sorted(name for run in store.runs.values() for name in run.index.step_of)
+    try:
+        rows = ([cell.strip() for cell in row] for row in reader)
+        lines = (row for row in rows if any(row) and not row[0].lower().startswith("sep="))
+        header = _header(next(lines, []))
+        labels = []
+        for row in lines:
+            if any(row[len(header) :]):
+                raise ValueError("It has more cells than the first line. Put quotes around a text that has a comma.")
+            cells = dict(zip(header, row, strict=False))
+            trajectory_id = _whole_id(store, ids, cells.get("trajectory_id", ""))
+            by = cells.get("author") or _person(cells.get("source", "")) or author
+            for name, value in _values(header, cells, has_decimal_comma=delimiter != ","):
+                labels.append(NewLabel(trajectory_id, name, value, _unquoted(cells.get("note", "")), by))
+    except (ValueError, csv.Error, RunError) as error:
+        raise RunError(
+            f"{file}, line {max(reader.line_num, 1)}: {str(error).rstrip('.')}. No label was kept."
+        ) from None
+    return labels
+
+
+def _text_of(file: Path) -> str:
+    try:
+        data = file.read_bytes()
+    except OSError as error:
+        raise RunError(f"Cannot read {file}: {error.strerror}.") from None
+    if data.startswith(b"PK\x03\x04"):
+        raise RunError(f"{file} is a workbook. Save it as CSV.")
+    return decode_source(data)
+
+
+def _header(cells: list[str]) -> list[str]:
+    known = _NOT_LABELS | {"name", "value"}
+    header = [key if (key := re.sub(r"[ -]", "_", cell.lower())) in known else cell for cell in cells]
+    if "trajectory_id" not in header or not set(header) - _NOT_LABELS or ("name" in header) != ("value" in header):
+        raise ValueError(_SHAPE)
+    if twice := [name for name in header if name and header.count(name) > 1]:
+        raise ValueError(f"The column {twice[0]} is there twice")
+    return header
+
+
+def _values(header: list[str], cells: dict[str, str], *, has_decimal_comma: bool) -> Iterator[tuple[str, str]]:
+    if "name" in header:
+        values = {cells.get("name", ""): cells.get("value", "")}
+    else:
+        values = {name: value for name, value in cells.items() if name not in _NOT_LABELS}
+    for name, value in values.items():
+        if value := _unquoted(value):
+            value = value.replace(",", ".") if has_decimal_comma and _DECIMAL_COMMA.fullmatch(value) else value
+            parse_value(value)
+            yield check_name(name), value
+
+
+def _whole_id(store: Store, ids: list[str], start: str) -> str:
+    if not start:
+        raise ValueError("It has no trajectory_id")
+    at = bisect_left(ids, start)
+    found = [name for name in ids[at : at + 2] if name.startswith(start)]
+    return found[0] if len(found) == 1 else find_id(store, start)
+
+
+def _person(source: str) -> str | None:
+    """Rows that were exported from the `labels` view keep their author."""
+    return source.removeprefix("user:") if source.startswith("user:") else None
+
+
+def _unquoted(cell: str) -> str:
+    """Our own CSV puts an apostrophe before a cell that a spreadsheet would run."""
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(FORMULA_STARTS) else cell

@@ -1,0 +1,4 @@
+SELECT trajectory_id, step, validate, reward, pruned
+FROM trajectories
+WHERE NOT padding
+ORDER BY step, validate, started_at, trajectory_id

@@ -1,0 +1,63 @@
+"""A search through whole runs, for the command line and the MCP server."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from rollscope.queries.conversation.search import SEARCHED_AT_ONCE, Query, Searched, StepShare, search_rollouts, shares
+from rollscope.queries.export.selection import Selection, selected_steps
+from rollscope.queries.store import Store
+
+
+@dataclass(frozen=True)
+class Match:
+    """A message that matches."""
+
+    run: str
+    trajectory_id: str
+    step: int | None
+    context: int
+    turn: int
+    role: str
+    excerpt: str
+
+
+@dataclass
+class Found:
+    hits: list[Match] = field(default_factory=list)  # each run's newest steps first
+    messages: int = 0  # that match, listed or not
+    shares: dict[str, list[StepShare]] = field(default_factory=dict)  # by run
+
+    @property
+    def unsearched(self) -> str | None:
+        count = sum(share.rollouts - share.searched for own in self.shares.values() for share in own)
+        reason = "They were pruned, recorded without a tokenizer, or have no turn."
+        return f"{count:,} rollouts have no text to search. {reason}" if count else None
+
+
+def search_runs(
+    store: Store,
+    query: Query,
+    selection: Selection,
+    limit: int | None,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Found:
+    found = Found()
+
+    def search_run(run: str) -> Iterator[Searched]:
+        steps, index = list(selected_steps(store, run, selection))[::-1], store.runs[run].index
+        size = max(SEARCHED_AT_ONCE * len(index.versions) // max(len(index.step_of), 1), 1)
+        for start in range(0, len(steps), size):
+            progress(f"{run}: {start:,} of {len(steps):,} steps searched, {found.messages:,} hits")
+            rollouts = search_rollouts(store, run, steps[start : start + size], query)
+            for rollout in sorted(rollouts, key=lambda each: -(each.step or 0)):
+                found.messages += len(rollout.matches)
+                for each in rollout.matches[: None if limit is None else limit - len(found.hits)]:
+                    place = rollout.trajectory_id, rollout.step, each.context, each.turn
+                    found.hits.append(Match(run, *place, each.role, query.excerpt(each.text)))
+                yield rollout
+
+    for run in store.runs:
+        found.shares[run] = sorted(shares(search_run(run)), key=lambda share: (share.step or 0, share.validate))
+    if selection.steps and not any(found.shares.values()):
+        raise ValueError(f"No run in {store.directory} has a rollout in those steps.")
+    return found
