@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -20,10 +21,11 @@ from rollscope.integrations.verl.hooks.numbering import numbered_rollouts
 from rollscope.integrations.verl.hooks.rollout import JobRecorder
 from rollscope.integrations.verl.loops.context_config import check_loop_config
 from rollscope.integrations.verl.options import TRAINER_KEY, pin_directory
-from rollscope.integrations.verl.trainer import trainer_hooks
+from rollscope.integrations.verl.trainer import fully_async, trainer_hooks
 from rollscope.integrations.verl.worker import TracedAgentLoopWorker
 from rollscope.integrations.vllm import parser_plugin
 from rollscope.integrations.vllm.logs import keep_warnings_visible
+from rollscope.tracer import Recorder
 from rollscope.tracer.losses import logger
 
 
@@ -52,16 +54,7 @@ async def start_recorded_workers(original: Wrapper, manager: Any, /, *args: Any,
         await original(manager, *args, **kwargs)
         return
 
-    keep_warnings_visible()
-    for warning in check_job(manager.config):
-        logger.warning("rollscope: %s", warning)
-    config = manager.config = copy.deepcopy(manager.config)
-    pin_directory(config)
-    # It records no rollouts. Its status tells workers whether they see the run, and readers when the job ends.
-    recorder = manager.rollscope_recorder = JobRecorder(config).recorder
-    start_sidecars(config, recorder)
-    trainer_hooks.install(recorder)
-    OmegaConf.update(config, TRAINER_KEY, recorder.writer, force_add=True)
+    manager.config, manager.rollscope_recorder = start_job(manager.config)
     _number_rollouts_before_they_are_split()
     await original(manager, *args, **kwargs)
 
@@ -70,8 +63,31 @@ async def start_recorded_workers(original: Wrapper, manager: Any, /, *args: Any,
             f"{type(manager).__name__} does not make its workers from self.agent_loop_workers_class, so nothing would "
             "be recorded. Have it do so, or derive its workers from rollscope.integrations.verl.TracedAgentLoopWorker."
         )
-    # Waiting for the workers also makes one that cannot start stop the job now, not at its first rollout.
-    spools = await asyncio.gather(*(worker.rollscope_spool.remote() for worker in manager.agent_loop_workers))
+    await ship_spools(manager.agent_loop_workers, manager.rollscope_recorder)
+
+
+def start_job(config: Any) -> tuple[Any, Recorder]:
+    """Start recording in the trainer's process, before `fit`. Any kind of manager can call it.
+
+    Returns the config that the job's other processes need, and the trainer's recorder.
+    """
+    keep_warnings_visible()
+    for warning in check_job(config):
+        logger.warning("rollscope: %s", warning)
+    config = copy.deepcopy(config)
+    pin_directory(config)
+    # It records no rollouts. Its status tells workers whether they see the run, and readers when the job ends.
+    recorder = JobRecorder(config).recorder
+    start_sidecars(config, recorder)
+    trainer_hooks.install(recorder)
+    OmegaConf.update(config, TRAINER_KEY, recorder.writer, force_add=True)
+    return config, recorder
+
+
+async def ship_spools(actors: Iterable[Any], recorder: Recorder) -> None:
+    """Have the records of those actors shipped to the run that cannot write to it. Each has `rollscope_spool`."""
+    # Waiting for the actors also makes one that cannot start stop the job now, not at its first rollout.
+    spools = await asyncio.gather(*(actor.rollscope_spool.remote() for actor in actors))
     if any(spools):
         await start_shipping(set(filter(None, spools)), recorder.directory, recorder.writer)
 
@@ -92,7 +108,7 @@ def _number_rollouts_before_they_are_split() -> None:
     async def generate_sequences(self: Any, prompts: Any) -> Any:
         if TRAINER_KEY not in self.config:
             return await split_among_workers(self, prompts)
-        with numbered_rollouts(prompts):
+        with numbered_rollouts(prompts), fully_async.validation_step(prompts):
             return await split_among_workers(self, prompts)
 
     AgentLoopManager.generate_sequences = generate_sequences

@@ -122,11 +122,11 @@ def _judge_alone(call: OpenCall, status: WriterStatus, now: float, peers: Peers)
     call.age_seconds = max(now - call.started_at, 0.0)
     call.waiting_since = max(call.started_at, activity.waiting_since or 0.0, activity.aborted_at or 0.0)
     call.queued_seconds = activity.queued_seconds + silence * activity.is_queued
-    call.awaits_rollouts = activity.awaits_rollouts and peers.open_rollouts > 0
+    call.awaits_rollouts = activity.awaits_rollouts and peers.open_rollouts > 0 and not peers.is_paused
 
     waited, is_queued = max(now - call.waiting_since, 0.0), activity.is_queued
     if activity.awaits_rollouts:
-        waited = 0.0 if call.awaits_rollouts else min(waited, peers.since_rollout_ended)
+        waited = 0.0 if call.awaits_rollouts else min(waited, peers.since_rollouts_ran)
     elif call.kind == "generate" and peers.pauses:
         call.queued_seconds += peers.paused_within(waited)
         is_queued |= peers.is_paused

@@ -31,6 +31,11 @@ class Peers:
     def is_paused(self) -> bool:
         return any(end == 0 for _, end in self.pauses)
 
+    @property
+    def since_rollouts_ran(self) -> float:
+        """Parked rollouts are open, but explain no wait."""
+        return min([self.since_rollout_ended, *(start for start, end in self.pauses if end == 0)])
+
     def paused_within(self, seconds: float) -> float:
         """How much of the last `seconds` generation was paused."""
         return sum(max(min(start, seconds) - end, 0.0) for start, end in self.pauses)

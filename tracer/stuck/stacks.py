@@ -17,7 +17,9 @@ from rollscope.tracer.text import storable
 
 MAX_FRAMES = 100
 # Our wrappers around verl's methods, which would be half of every stack.
-_IS_PLUMBING = re.compile(r"integrations.(patching|verl.hooks.(tool|loop)_hooks)\.py$").search
+_IS_PLUMBING = re.compile(
+    r"integrations.(patching|verl.hooks.(tool|loop)_hooks|verl.trainer.(session|timers))\.py$"
+).search
 _IS_WAITING_MACHINERY = re.compile(
     r"/(asyncio|anyio|concurrent/futures|ray/_private)/|/(threading|queue|selectors|socket|ssl|re/__init__)\.py:"
 ).search
@@ -68,6 +70,11 @@ def leads_to(task: "asyncio.Task[Any]", target: "asyncio.Task[Any]") -> bool:
         seen |= children
         pending += children
     return False
+
+
+def every_task() -> list["asyncio.Task[Any]"]:
+    """Of all loops in this process, for which asyncio has no public list."""
+    return list(getattr(asyncio.tasks, "_scheduled_tasks", None) or getattr(asyncio.tasks, "_all_tasks", ()))
 
 
 def context_of(task: "asyncio.Task[Any]") -> Context | None:

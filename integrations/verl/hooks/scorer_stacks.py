@@ -9,7 +9,7 @@ from typing import Any
 
 from rollscope.integrations.tasks import spawn
 from rollscope.tracer import Reward
-from rollscope.tracer.stuck.stacks import await_chain, coroutine_frames
+from rollscope.tracer.stuck.stacks import await_chain, coroutine_frames, every_task
 
 FIRST_LOOK_SECONDS = 1.0
 MAX_LOOK_INTERVAL = 30.0
@@ -54,10 +54,9 @@ class ScorerStacks:
 
 
 def _stacks_by_rollout(_actor: object) -> dict[tuple[str, ...], list[str]]:
-    """Runs in a reward actor, in a thread beside its event loop. asyncio has no public list of all loops' tasks."""
+    """Runs in a reward actor, in a thread beside its event loop."""
     stacks = {}
-    every_task: Any = getattr(asyncio.tasks, "_scheduled_tasks", None) or getattr(asyncio.tasks, "_all_tasks", ())
-    for task in list(every_task):
+    for task in every_task():
         batches: Any = (frame.f_locals.get("data") for frame in coroutine_frames(task.get_coro()))
         if columns := next((batch.non_tensor_batch for batch in batches if hasattr(batch, "non_tensor_batch")), None):
             stacks[tuple(str(columns[key][-1]) for key in _IDENTITY if key in columns)] = await_chain(task)

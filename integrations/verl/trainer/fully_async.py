@@ -1,0 +1,43 @@
+"""Gives `fully_async_policy`'s validation its step, which only the trainer's actor knows.
+
+Its rollouter validates, and has a count of prompts in `global_steps`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_VERSION = "rollscope_weight_version"
+_announced: int | None = None  # in the rollouter's process
+
+
+def weight_version(trainer: Any) -> int | None:
+    """None unless this is that trainer or its rollouter."""
+    version = getattr(trainer, "current_param_version", getattr(trainer, _VERSION, None))
+    return None if version is None else int(version)
+
+
+def announce_version(phase: str, trainer: Any) -> None:
+    """Every validation follows a weight sync. Ray delivers one caller's calls in order, so this need not wait."""
+    if phase == "param_sync" and (rollouter := getattr(trainer, "rollouter", None)) is not None:
+        rollouter.__ray_call__.remote(_take_version, weight_version(trainer))
+
+
+def _take_version(rollouter: Any, version: int) -> None:
+    global _announced
+    _announced = version
+    setattr(rollouter, _VERSION, version)
+
+
+@contextmanager
+def validation_step(batch: Any) -> Iterator[None]:
+    """Workers use `global_steps` only to label their rollouts."""
+    meta = batch.meta_info
+    if _announced is None or not meta.get("validate") or "global_steps" not in meta:
+        yield
+        return
+    prompts, meta["global_steps"] = meta["global_steps"], _announced
+    try:
+        yield
+    finally:
+        meta["global_steps"] = prompts

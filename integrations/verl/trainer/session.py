@@ -1,0 +1,109 @@
+"""The state that the trainer's hooks share, and how each of them is put around one of verl's functions."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from rollscope.integrations.verl.trainer.rank_monitor import RankMonitor
+from rollscope.tracer import Recorder
+from rollscope.tracer.phases import PAUSE_PHASE, Phase
+
+# Called as hook(session, original, *args, **kwargs).
+Hook = Callable[..., Any]
+
+
+class Session:
+    """The recording of one trainer's process."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.guard = recorder, recorder.losses.guard
+        self.ranks = RankMonitor(recorder)
+        self.step: int | None = None  # of the latest phase
+        self.has_timed_a_step = False
+        self.batches_with_advantages = 0
+        self.shuffled: dict[str, list[int]] = {}  # each group's rollout numbers, in the legacy trainer's order
+        self._pause: Phase | None = None
+
+    def cannot_record(self, what: str, why: str) -> None:
+        reason = f"{what} are not recorded, as {why}"
+        if reason not in self.recorder.losses.counts:
+            self.recorder.losses.add(reason, detail="A newer rollscope may know this verl.")
+
+    @contextmanager
+    def phase(self, name: str, trainer: Any, step: int | None, *, awaits_rollouts: bool = False) -> Iterator[Phase]:
+        if awaits_rollouts:
+            self.resume_generation()  # A trainer that waits for rollouts has servers that take requests.
+        self.step = self.step if step is None else step
+        with self.recorder.phase(name, step=step) as phase, self.ranks.watching(phase, trainer):
+            phase.awaits_rollouts = awaits_rollouts
+            try:
+                yield phase
+            except Exception as error:
+                if is_normal_end(error):
+                    phase.end()
+                raise
+
+    def pause_generation(self) -> None:
+        self._pause = self._pause or self.recorder.phase(PAUSE_PHASE, step=self.step)
+
+    def resume_generation(self) -> None:
+        pause, self._pause = self._pause, None
+        if pause is not None:
+            pause.end()
+
+
+_session: Session | None = None
+
+
+def start_session(recorder: Recorder) -> Session:
+    global _session
+    _session = Session(recorder)
+    return _session
+
+
+def current_session() -> Session | None:
+    return _session if _session is not None and not _session.recorder.closed else None
+
+
+def wrap(owner: Any, name: str, hook: Hook) -> bool:
+    """Put `hook` around a module's function or a class's method. Returns False if there is none of that name."""
+    original = getattr(owner, name, None)
+    if original is None or getattr(original, "rollscope_hook", None) == (original, hook):
+        return original is not None
+
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        session = current_session()
+        return original(*args, **kwargs) if session is None else hook(session, original, *args, **kwargs)
+
+    async def awaited(*args: Any, **kwargs: Any) -> Any:
+        return await hooked(*args, **kwargs)
+
+    wrapped: Any = functools.wraps(original)(awaited if inspect.iscoroutinefunction(original) else hooked)
+    wrapped.rollscope_hook = wrapped, hook  # A flag would be copied by somebody else's `wraps`.
+    setattr(owner, name, wrapped)
+    return True
+
+
+def is_normal_end(error: BaseException) -> bool:
+    """`fully_async_policy` leaves its loop with an exception."""
+    return type(error).__name__ == "TrainingStopException"
+
+
+def trainer_in(frame: FrameType | None) -> Any:
+    """verl tells its helpers neither the trainer nor the step, but their callers are methods of the trainer."""
+    if frame is None:
+        return None
+    variables = frame.f_locals
+    owner = variables.get("self")
+    if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        variables.clear()  # It is a copy, which would keep this step's batch in memory throughout the next.
+    return owner if hasattr(owner, "global_steps") else None
+
+
+def step_of(trainer: Any) -> int | None:
+    """The step in progress. `fully_async_policy` logs by the version of the weights that its updates lead to."""
+    version = getattr(trainer, "current_param_version", None)
+    return getattr(trainer, "global_steps", None) if version is None else int(version) + 1

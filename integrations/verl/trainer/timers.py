@@ -1,0 +1,145 @@
+"""Records each of verl's timers as a phase, and the trainer's whole loop as their parent."""
+
+import inspect
+import sys
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import FrameType
+from typing import Any
+
+from verl.utils.profiler import performance
+
+from rollscope.integrations.verl.trainer import fully_async
+from rollscope.integrations.verl.trainer.session import Session, is_normal_end, step_of, trainer_in, wrap
+from rollscope.tracer.phases import JOB_PHASE, current_phase
+
+VALIDATION = "testing"
+FINAL_FLUSH_SECONDS = 2.0
+_AWAIT_ROLLOUTS = frozenset(
+    {
+        "gen",
+        "gen_max",
+        VALIDATION,
+        "generate_async",
+        "switch_wait",
+        "wait_for_enough_samples",
+        "rollouter/validate_time",
+    }
+)
+
+
+def install(session: Session, trainer_classes: list[type]) -> None:
+    # Every kind of `marked_timer` goes through this one, however a trainer imported it.
+    if not wrap(performance, "_timer", record_timer):
+        session.cannot_record("the trainer's phases", "verl.utils.profiler.performance._timer is gone")
+    for base in trainer_classes:
+        if not hasattr(base, "fit"):
+            session.cannot_record("crashes and hangs between phases", f"{base.__name__}.fit is gone")
+        for cls in _family(base):
+            for name, hook in (("fit", record_loop), ("_validate", _validate)):
+                if name in vars(cls):
+                    wrap(cls, name, hook)
+    # Before 0.9 there are no such methods, and a request's own abort is the only sign of a pause.
+    manager = getattr(sys.modules.get("verl.checkpoint_engine.base"), "CheckpointEngineManager", None)
+    if wrap(manager, "resume_generation_replicas", _resume):
+        wrap(manager, "abort_replicas", _abort)
+
+
+def _family(cls: type) -> list[type]:
+    return [cls, *(member for subclass in cls.__subclasses__() for member in _family(subclass))]
+
+
+def record_timer(
+    session: Session, original: Callable[..., Generator[Any]], name: str, *args: Any, **kwargs: Any
+) -> Generator[Any]:
+    phase: AbstractContextManager[object] = nullcontext()
+    with session.guard("a phase"):
+        trainer, outer = trainer_in(frame_that_enters(sys._getframe())), current_phase()
+        if trainer is not None or outer is not None:  # Agent loops use the same timers.
+            step = outer.row.step if outer and outer.row.step is not None else _step_of_phase(name, trainer)
+            phase = _timed(session, str(name).removeprefix("timing_s/"), trainer, step)
+    with phase:
+        yield from original(name, *args, **kwargs)
+
+
+def frame_that_enters(frame: FrameType | None) -> FrameType | None:
+    """The nearest caller that is no part of a context manager."""
+    while frame and (frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_globals.get("__name__") == "contextlib"):
+        frame = frame.f_back
+    return frame
+
+
+def _step_of_phase(name: str, trainer: Any) -> int | None:
+    """After its step, a fully asynchronous trainer has already counted the new weights."""
+    version = fully_async.weight_version(trainer)
+    return version if version is not None and name != "step" else step_of(trainer)
+
+
+@contextmanager
+def _timed(session: Session, name: str, trainer: Any, step: int | None) -> Iterator[None]:
+    batches = session.batches_with_advantages
+    session.has_timed_a_step |= name == "step"
+    with session.guard("the version of the weights"):
+        fully_async.announce_version(name, trainer)
+    with session.phase(name, trainer, step, awaits_rollouts=name in _AWAIT_ROLLOUTS):
+        yield
+    if name == "adv" and session.batches_with_advantages == batches:
+        session.cannot_record("advantages", "this trainer computes them without verl's compute_advantage")
+
+
+def record_loop(session: Session, original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if current_phase() is not None:  # An override that calls `super()`.
+        return original(trainer, *args, **kwargs)
+    return _call_within(_loop(session, trainer), original, trainer, *args, **kwargs)
+
+
+@contextmanager
+def _loop(session: Session, trainer: Any) -> Iterator[None]:
+    """A fully asynchronous trainer is wrapped one step at a time, and between its phases it waits for validation."""
+    is_one_step = fully_async.weight_version(trainer) is not None
+    try:
+        with session.phase(JOB_PHASE, trainer, None, awaits_rollouts=is_one_step) as phase:
+            try:
+                yield
+            except BaseException as error:
+                phase.row.step = None if is_normal_end(error) else session.step
+                raise
+    finally:
+        session.resume_generation()
+        if not is_one_step:
+            with session.guard("the end of the job"):
+                session.ranks.stop()
+                session.recorder.flush(FINAL_FLUSH_SECONDS)  # Ray is about to kill this process.
+
+
+def _validate(session: Session, original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """verl does not time the validation that comes before training."""
+    outer = current_phase()
+    if outer is None or outer.row.name != JOB_PHASE:
+        return original(trainer, *args, **kwargs)
+    phase = session.phase(VALIDATION, trainer, step_of(trainer), awaits_rollouts=True)
+    return _call_within(phase, original, trainer, *args, **kwargs)
+
+
+def _call_within(
+    context: AbstractContextManager[Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    async def awaited() -> Any:
+        with context:
+            return await function(*args, **kwargs)
+
+    if inspect.iscoroutinefunction(function):
+        return awaited()
+    with context:
+        return function(*args, **kwargs)
+
+
+def _abort(session: Session, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not kwargs.get("reject_request"):  # Then its requests go to other servers, and none is parked.
+        session.pause_generation()
+    return original(*args, **kwargs)
+
+
+def _resume(session: Session, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    session.resume_generation()
+    return original(*args, **kwargs)

@@ -1,0 +1,192 @@
+"""The trainer's hooks around verl's own timers, logger and replay buffer, without Ray."""
+
+import asyncio
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+from verl import DataProto
+from verl.trainer.ppo import ray_trainer
+from verl.trainer.ppo.v1 import replay_buffer, trainer_base
+from verl.utils.profiler import marked_timer, performance
+from verl.utils.tracking import Tracking
+
+from rollscope.integrations.verl import TracedAgentLoopWorker
+from rollscope.integrations.verl.trainer import fully_async, trainer_hooks
+from support.runs import one, record_rollout, rows, tuples
+from support.scripted import ScriptedServer, make_batch, make_config, reward_handles
+
+
+class Trainer(ray_trainer.RayPPOTrainer):
+    def __init__(self, work):
+        self.global_steps, self.work, self.timing = 7, work, {}
+
+    def fit(self):
+        with marked_timer("step", self.timing), marked_timer("update_actor", self.timing, color="red"):
+            self.work()
+        Tracking("project", "experiment", []).log(data={"actor/entropy": torch.tensor(0.5), "count": 3}, step=7)
+        self.after_step()
+
+    def after_step(self):
+        pass
+
+
+def test_timers_become_nested_phases_and_logs_become_metrics(recorder, run):
+    for _ in range(2):  # A second manager in the same process must not double anything.
+        trainer_hooks.install(recorder)
+    trainer = Trainer(lambda: None)
+    trainer.fit()
+    with performance.simple_timer("tool_calls", {}):  # as an agent loop does
+        pass
+
+    step, update = rows(run, "FROM phases ORDER BY started_at")
+    assert [(row["name"], row["step"], row["status"]) for row in (step, update)] == [
+        ("step", 7, "ok"),
+        ("update_actor", 7, "ok"),
+    ]
+    assert (update["parent_span_id"], set(trainer.timing)) == (step["span_id"], {"step", "update_actor"})
+    assert tuples(run, "SELECT step, name, value FROM metrics ORDER BY 2") == [
+        (7, "actor/entropy", 0.5),
+        (7, "count", 3),
+    ]
+    assert rows(run, "FROM losses") == rows(run, "FROM findings") == []
+
+
+@pytest.mark.parametrize(("where", "named"), [("work", "update_actor"), ("after_step", "the trainer's loop")])
+def test_a_crash_is_one_finding_with_its_innermost_phase_and_its_line(recorder, run, where, named):
+    def divide():
+        return 1 / 0
+
+    trainer_hooks.install(recorder)
+    trainer = Trainer(lambda: None)
+    setattr(trainer, where, divide)
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit()
+
+    crash = one(run, "FROM findings")
+    assert (crash["kind"], crash["severity"], crash["step"]) == ("trainer_crash", "error", 7)
+    assert crash["detail"].startswith(f"The step died in {named} with ZeroDivisionError: division by zero, at ")
+    assert crash["detail"].endswith(f"test_hooks.py:{divide.__code__.co_firstlineno + 1}, in divide")
+
+
+def test_a_trainer_that_is_killed_is_a_finding(recorder, run):
+    recorder.phase("step", step=2), recorder.phase("update_actor", step=2)
+    recorder.close()
+    assert tuples(run, "SELECT kind, step, detail FROM findings") == [
+        ("trainer_killed", 2, "The trainer's process ended during update_actor")
+    ]
+
+
+async def test_rewards_with_different_keys_kill_the_step_and_the_rollouts_without_the_key_are_named(
+    model, tmp_path, run
+):
+    async def score(data):
+        return 1.0, {"acc": 1.0} | ({"parsed": "yes"} if data.non_tensor_batch["uid"][0] == "whole" else {})
+
+    server = ScriptedServer(model, {"go": ["Done."]})
+    worker = TracedAgentLoopWorker(make_config(model, tmp_path), server, None, reward_handles(score))
+    with pytest.raises(KeyError):
+        await worker.generate_sequences(make_batch(["go"] * 3, uid=["whole", "sparse", "sparse"]))
+
+    found = tuples(
+        run,
+        "SELECT t.group_id, detail FROM findings JOIN trajectories t USING (trajectory_id) WHERE kind = 'trainer_crash'",
+    )
+    assert [group for group, _ in found] == ["sparse"] * 2
+    assert "assemble_batch with KeyError: 'parsed'" in found[0][1]
+    assert "reward_extra_info lacks the key 'parsed'" in found[0][1]
+
+
+def test_each_discarded_rollout_gets_the_reason_of_the_replay_buffer(recorder, run, monkeypatch):
+    monkeypatch.setattr(replay_buffer, "tq", SimpleNamespace(kv_clear=lambda **_: None))
+    trainer_hooks.install(recorder)
+    buffer = replay_buffer.ReplayBufferAsync("colocate_async", {}, 2, "drop", {})
+    for group in ("old", "flat", "broken", "own", "kept"):
+        for number in range(2):
+            record_rollout(recorder, step=7, group_id=group, rollout_n=number)
+            buffer.partitions["train"] |= {f"{group}_{number}_{sequence}": {} for sequence in range(2)}
+
+    def sample():
+        buffer._evict_terminal_groups(7, "train", ({"old"}, {"flat"}, {"broken"}, Counter()))
+        buffer._clear_groups("train", {"own"})
+
+    Trainer(sample).fit()
+    assert tuples(run, "SELECT group_id, fate, count(*) FROM trajectories GROUP BY ALL ORDER BY ALL") == [
+        ("broken", "failed", 2),
+        ("flat", "filtered", 2),
+        ("kept", None, 2),
+        ("old", "stale", 2),
+        ("own", "filtered", 2),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (performance, "_timer"),
+        (Tracking, "log"),
+        (ray_trainer, "compute_advantage"),
+        (ray_trainer.RayPPOTrainer, "_balance_batch"),
+        (trainer_base, "compute_advantage_for_multi_trajectories"),
+        (trainer_base.PPOTrainer, "fit"),
+        (replay_buffer.ReplayBuffer, "_clear_groups"),
+    ],
+)
+def test_a_hook_that_has_moved_is_a_loss_that_names_it(recorder, monkeypatch, caplog, owner, name):
+    monkeypatch.delattr(owner, name)
+    trainer_hooks.install(recorder)
+    (reason,) = recorder.losses.counts
+    assert f".{name} is gone" in reason
+    assert reason in caplog.text
+
+
+def test_a_trainer_that_goes_round_the_hooks_is_a_loss_too(recorder):
+    class Own:
+        global_steps = 1
+
+        def fit(self):
+            with marked_timer("adv", {}):
+                Tracking("project", "experiment", []).log({"timing_s/step": 1.0}, 1)
+
+    trainer_hooks.install(recorder)
+    Own().fit()
+    assert sorted(reason.split(" are not")[0] for reason in recorder.losses.counts) == [
+        "advantages",
+        "the trainer's phases",
+    ]
+
+
+def test_a_fully_async_trainer_counts_steps_by_its_weights(recorder, run, monkeypatch):
+    monkeypatch.setattr(fully_async, "_announced", None)
+    rollouter = SimpleNamespace(global_steps=641)
+    handle = SimpleNamespace(__ray_call__=SimpleNamespace(remote=lambda call, *args: call(rollouter, *args)))
+    scores = torch.tensor([[0.0, 1.0], [0.0, 0.0]])
+    batch = DataProto.from_dict({"response_mask": torch.ones(2, 2), "token_level_rewards": scores}, {"uid": ["g"] * 2})
+
+    class Streaming:
+        global_steps, current_param_version, rollouter = 17, 4, handle
+
+        async def fit_step(self):
+            with marked_timer("step", {}):
+                with marked_timer("adv", {}):
+                    ray_trainer.compute_advantage(batch, "grpo")
+                self.current_param_version += 1
+                with marked_timer("timing_s/param_sync", {}):
+                    pass
+            with marked_timer("save_checkpoint", {}):
+                pass
+
+    for number in range(2):
+        record_rollout(recorder, step=5, group_id="g", rollout_n=number)
+    trainer_hooks.install(recorder)
+    asyncio.run(Streaming().fit_step())
+    trainer_hooks.wait()
+
+    names = ["step", "adv", "param_sync", "save_checkpoint"]
+    assert tuples(run, "SELECT name, step FROM phases ORDER BY started_at") == [(name, 5) for name in names]
+    assert tuples(run, "SELECT trained_step, advantage > 0 FROM updates ORDER BY rollout_n") == [(5, True), (5, False)]
+    validation = SimpleNamespace(meta_info={"validate": True, "global_steps": 641})
+    with fully_async.validation_step(validation):
+        assert validation.meta_info["global_steps"] == 5
+    assert validation.meta_info["global_steps"] == 641

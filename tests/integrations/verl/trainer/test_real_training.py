@@ -1,0 +1,135 @@
+"""The trainer's half of real training on the CPU, held against verl's own `file` log."""
+
+import json
+import linecache
+import math
+import sys
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+import support
+from rollscope.demo.job import ROLLOUTS_PER_PROMPT, Job
+from rollscope.demo.processes import Processes
+from rollscope.demo.runner import free_port
+from rollscope.integrations.verl.startup import EXTERNAL_MODULES
+from rollscope.queries import Store, problems
+from rollscope.tracer.stuck.stacks import own_line, parse_place
+from support.runs import eventually, one, rollscope, rows, tuples
+from support.training import TRAINING_PATIENCE, train
+
+pytestmark = [pytest.mark.slow, pytest.mark.long]
+DAPO = ["++algorithm.filter_groups.enable=True", "++algorithm.filter_groups.metric=reward"]
+ASYNC = [
+    "trainer.v1.trainer_mode=colocate_async",
+    "trainer.v1.colocate_async.num_warmup_batches=2",
+    "trainer.v1.sampler.max_off_policy_threshold=2",
+]
+LEGACY = ["trainer.use_v1=False", "actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent"]
+COUNTERS = {
+    "filtered": "training/filter_groups/evicted_samples",
+    "surplus": "training/filter_groups/discarded_surplus_samples",
+    "stale": "training/off_policy/evicted_samples",
+}
+
+
+@dataclass(frozen=True)
+class LoggedJob(Job):
+    def environment(self, scratch):
+        return super().environment(scratch) | {"VERL_FILE_LOGGER_PATH": str(self.files / "metrics.jsonl")}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "steps", "discards"),
+    [(LEGACY, 2, set()), (DAPO, 3, {"filtered"}), (ASYNC, 4, {"stale"})],
+    ids=["legacy", "dapo", "colocate_async"],
+)
+def test_metrics_phases_and_fates_agree_with_verls_own_log(tmp_path, demo_model, overrides, steps, discards):
+    job = LoggedJob(tmp_path, "job", demo_model, steps, free_port())
+    job.write_inputs()
+    settings = ["trainer.logger=[file]", "trainer.val_before_train=True", "trainer.total_epochs=99"]
+    train(job, [*overrides, *settings, "++rollscope.stuck_after=null"])
+    lines = map(json.loads, (job.files / "metrics.jsonl").read_text().splitlines())
+    logged = {(line["step"], name): value for line in lines for name, value in line["data"].items()}
+
+    recorded = tuples(job.run, "SELECT step, name, value FROM metrics")
+    assert len(recorded) == len(logged) > 50 * steps
+    # The log has a float32 in its shortest form, and null for what is not finite.
+    finite = {(step, name): value if math.isfinite(value) else None for step, name, value in recorded}
+    assert finite == pytest.approx(logged, rel=1e-6)
+
+    timed = {(step, name[9:]): value for (step, name), value in logged.items() if name.startswith("timing_s/")}
+    phases = tuples(job.run, "SELECT step, name, sum(epoch(ended_at - started_at)) FROM phases GROUP BY ALL")
+    seconds = {(step, name): total for step, name, total in phases}
+    both = timed.keys() & seconds.keys()
+    assert {key: seconds[key] for key in both} == pytest.approx({key: timed[key] for key in both}, abs=0.1)
+    assert {name for _, name in timed.keys() - both if not name.startswith("agent_loop/")} == set()
+    assert {name for _, name in both} >= {"step", "gen", "adv", "update_actor", "update_weights", "testing"}
+    assert (0, "testing") in seconds
+    assert tuples(job.run, "SELECT DISTINCT status FROM phases") == [("ok",)]
+
+    counted = Counter({"trained": steps * 4})
+    for (_, name), groups in logged.items():
+        counted.update({fate: groups for fate, counter in COUNTERS.items() if name == counter})
+    fates = dict(tuples(job.run, "SELECT fate, count(*) FROM trajectories WHERE fate IS NOT NULL GROUP BY fate"))
+    print(fates, max(abs(seconds[key] - timed[key]) for key in both))
+    assert fates == {fate: groups * ROLLOUTS_PER_PROMPT for fate, groups in counted.items()}
+    assert discards <= fates.keys()
+    assert rows(job.run, "FROM losses") == []
+
+
+def test_one_of_two_ranks_hangs_then_holds_the_gil_then_crashes(tmp_path, demo_model):
+    job, cue, limit = Job(tmp_path, "ranks", demo_model, 1, free_port()), tmp_path / "cue", 15
+    job.write_inputs()
+    cue.write_text("")
+    overrides = [
+        "trainer.n_gpus_per_node=2",
+        "++ray_kwargs.ray_init.num_gpus=2",
+        "ray_kwargs.ray_init.num_cpus=16",
+        "actor_rollout_ref.rollout.tensor_model_parallel_size=2",
+        "trainer.save_freq=1",
+        f"trainer.default_local_dir={tmp_path}/checkpoints",
+        f"++rollscope.stuck_after={{save_checkpoint:{limit}}}",
+    ]
+
+    def named(text):
+        assert verl.poll() is None, processes.log("verl").read_text()[-5000:]
+        time.sleep(0.5)
+        store.refresh()
+        for problem in problems(store):
+            file, line, _ = parse_place(own_line(problem.calls[0].stack) or "")
+            if text in linecache.getline(file, int(line or 0)):
+                return problem
+
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch, Processes(job.files) as processes:
+        env = job.environment(Path(scratch))
+        env |= {EXTERNAL_MODULES: f"support.two_ranks,{env[EXTERNAL_MODULES]}", "RANK_CUE": str(cue)}
+        env |= {"PYTHONPATH": f"{support.__path__[0]}/..", "CUDA_VISIBLE_DEVICES": "-1,-2"}
+        processes.start("lake", [sys.executable, "-m", "rollscope.demo.lake_server", str(job.lake_port), "0"])
+        verl = processes.start("verl", [*job.command(), *overrides], env)
+        eventually((job.run / "run.json").exists, TRAINING_PATIENCE)
+        store = Store(job.run)
+
+        (phase,) = eventually(lambda: named("waits for its disk"), TRAINING_PATIENCE).calls
+        printed = rollscope("stuck", job.run)
+        print(f"Named {phase.age_seconds - limit:.1f} s after its threshold:\n{printed.stdout}")
+        assert phase.age_seconds - limit < 10
+        headline = printed.stdout.splitlines()[0]
+        assert headline.startswith("phase save_checkpoint of step 1 has made no progress")
+        assert (
+            f"rank 1 on {phase.host} is in `save_shard`, line 21; rank 0 on {phase.host} waits in `barrier`" in headline
+        )
+        eventually(lambda: "STUCK: phase save_checkpoint of step 1" in processes.log("verl").read_text())
+
+        cue.write_text("gil")
+        assert eventually(lambda: named("holds the GIL")).calls[0].ranks[0].ranks == [1]
+        cue.write_text("crash")
+        assert verl.wait(TRAINING_PATIENCE) != 0
+
+    crash = one(job.run, "FROM findings WHERE kind LIKE 'trainer%'")
+    assert (crash["kind"], crash["step"]) == ("trainer_crash", 1)
+    assert "save_checkpoint" in crash["detail"] and "OSError: the disk has gone" in crash["detail"]
