@@ -4,7 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 from collections.abc import Collection
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import unquote, urlencode, urlsplit
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection
@@ -53,11 +53,15 @@ class Gate:
             )
         if self._pass is None:
             return None
-        if hmac.compare_digest(_digest(request.query_params.get(PARAMETER, "")), self._pass):
+        # A token is pasted as it is, and a form's encoding would read each + in it as a space.
+        pasted = dict(pair.partition("=")[::2] for pair in request.url.query.split("&")).get(PARAMETER, "")
+        spellings = (request.query_params.get(PARAMETER, ""), unquote(pasted), pasted)
+        if any(hmac.compare_digest(_digest(spelling), self._pass) for spelling in spellings):
             return self._admit(request, self._pass)
         if hmac.compare_digest(request.cookies.get(self._cookie, "").encode(), self._pass.encode()):
             return None
-        return PlainTextResponse(f"This dashboard needs its token. Add ?{PARAMETER}=... to the address, once.", 401)
+        advice = f"Add ?{PARAMETER}=... to the address, once. Write any & in it as %26, and any # as %23."
+        return PlainTextResponse(f"This dashboard needs its token. {advice}", 401)
 
     def _admit(self, request: HTTPConnection, value: str) -> Response:
         """The token leaves the address, so that a copied link does not give it away."""

@@ -30,7 +30,7 @@ _opening = threading.Lock()
 
 @functools.cache
 def _open() -> Store:
-    return Store(os.environ[DIRECTORY_VARIABLE], memory_limit=MEMORY_LIMIT)
+    return Store(os.environ[DIRECTORY_VARIABLE], memory_limit=MEMORY_LIMIT, may_be_empty=True)
 
 
 def current_store() -> Store:
@@ -45,6 +45,8 @@ def warm_up() -> None:
     with suppress(RunError, QueryError):  # That page will say what is wrong.
         store = current_store()
         schema(store)
+        if not store.runs:
+            return
         run = overview.run_names(store)[0]
         for newest in find_rollouts(store, run, RolloutFilter(), page_size=1, patience=LONG_PATIENCE).rollouts:
             load_replay(store, newest.trajectory_id)  # for the tokenizer
@@ -54,7 +56,7 @@ def warm_up() -> None:
 
 @contextmanager
 def explain_problems() -> Iterator[None]:
-    """For a stale link, an empty run, and a run that is moved, deleted or damaged while it is open."""
+    """For a stale link, an empty run, and a folder that can no longer be read."""
     try:
         yield
     except NothingToShow as nothing:

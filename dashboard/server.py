@@ -2,10 +2,14 @@
 
 import os
 import threading
+from importlib import resources
 from pathlib import Path
 
 import streamlit as st
 from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import FileResponse
+from starlette.routing import Route
 
 from rollscope.dashboard.access import PARAMETER, Gate
 from rollscope.dashboard.data import DIRECTORY_VARIABLE, warm_up
@@ -20,7 +24,7 @@ def serve(directory: Path, host: str, port: int, token: str | None) -> None:
     print(f"rollscope: the dashboard is at http://{name}:{port}" + f"/?{PARAMETER}=..." * bool(token), flush=True)
     # Without a token, any web page could reach it under a name of its own, by DNS rebinding.
     gate = Middleware(Gate, token=token, names=None if token else {"localhost", host.lower()})
-    st.App(Path(__file__).with_name("app.py"), middleware=[gate]).run(
+    st.App(Path(__file__).with_name("app.py"), routes=[Route("/plotly.min.js", _plotly)], middleware=[gate]).run(
         config={
             "server.address": host,
             "server.port": port,
@@ -30,6 +34,8 @@ def serve(directory: Path, host: str, port: int, token: str | None) -> None:
             "client.showErrorLinks": False,
             "client.toolbarMode": "viewer",
             "logger.hideWelcomeMessage": True,
+            # Its message cache can drop an entry that a redraw still refers to, which ends the tab's connection.
+            "global.minCachedMessageSize": 2**40,
             "runner.magicEnabled": False,
             "runner.postScriptGC": False,  # A full collection each second would cost more than the redraw.
             "theme.light.primaryColor": "#2563eb",
@@ -37,3 +43,9 @@ def serve(directory: Path, host: str, port: int, token: str | None) -> None:
             "theme.baseFontSize": 15,
         }
     )
+
+
+def _plotly(request: Request) -> FileResponse:
+    """The copy in the plotly package, for assets/charts.js."""
+    path = resources.files("plotly") / "package_data" / "plotly.min.js"
+    return FileResponse(str(path), headers={"Cache-Control": "private, max-age=86400"})

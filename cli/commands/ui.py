@@ -32,7 +32,7 @@ port_option = click.option(
 )
 @click.option("--unsafe-no-token", is_flag=True, help="Let anybody who can reach --host read the runs.")
 def ui(directory: Path, port: int | None, host: str, token: str | None, unsafe_no_token: bool) -> None:
-    """Serve the dashboard, on 127.0.0.1 unless told otherwise."""
+    """Serve the dashboard, on 127.0.0.1 unless told otherwise. It waits for a DIR that holds no run yet."""
     if token is not None and len(token) < SHORTEST_TOKEN:
         raise BadInput(
             f"The token has {len(token)} characters, and needs {SHORTEST_TOKEN}. Try `openssl rand -hex 16`."
@@ -43,7 +43,7 @@ def ui(directory: Path, port: int | None, host: str, token: str | None, unsafe_n
             "ROLLSCOPE_UI_TOKEN to a secret, or add --unsafe-no-token, or leave --host out and use an SSH tunnel."
         )
     try:
-        find_runs(directory.expanduser())
+        find_runs(directory.expanduser(), may_be_empty=True)
     except RunError as error:
         raise BadInput(error) from None
     port = choose_port(port, host)

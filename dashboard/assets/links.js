@@ -1,10 +1,34 @@
 // Follows the dashboard's own links without loading the page again. Streamlit reruns on a change of history.
 
+const RESTORE_FOR_MS = 5000;
+const scrolls = new Map(); // by URL
+let restoring = null;
+
+const main = () => document.querySelector("[data-testid=stMain]");
+
+// The overlaid runs, the abandoned attempt and the token colouring stay chosen until a link empties them.
+function carryOver(from, to) {
+  const [old, next] = [from.searchParams, to.searchParams];
+  const isAnotherRun = old.has("run") && next.has("run") && old.get("run") !== next.get("run");
+  if (!next.has("compare")) {
+    const runs = new Set(old.getAll("compare"));
+    if (isAnotherRun && runs.delete(next.get("run"))) runs.add(old.get("run"));
+    runs.forEach((run) => next.append("compare", run));
+  }
+  if (old.has("job") && !next.has("job") && !isAnotherRun) next.set("job", old.get("job"));
+  if (old.has("colour") && !next.has("colour") && from.pathname === to.pathname) next.set("colour", old.get("colour"));
+  for (const [name, value] of [...next]) if (!value) next.delete(name);
+}
+
 function go(address, event) {
   const url = new URL(address, location.href);
+  carryOver(new URL(location.href), url);
   if (event.ctrlKey || event.metaKey || event.shiftKey) return void window.open(url);
-  if (url.pathname !== location.pathname) document.querySelector("[data-testid=stMain]")?.scrollTo(0, 0);
+  restoring = null;
+  scrolls.set(location.href, main()?.scrollTop);
+  const isAnotherPage = url.pathname !== location.pathname;
   history.pushState({}, "", url);
+  if (isAnotherPage) main()?.scrollTo(0, 0);
   window.dispatchEvent(new PopStateEvent("popstate"));
 }
 
@@ -17,20 +41,31 @@ function onClick(event) {
   go(target.getAttribute("href") ?? target.dataset.href, event);
 }
 
-// A chart's points carry their addresses. Streamlit's own selection events are lost whenever the chart gains a point.
-function onPointClick({ points, event }) {
-  const away = (point) => Math.abs(point.yaxis.l2p(point.y) - (event.pointerY ?? 0));
-  const nearest = points.filter((point) => point.customdata).sort((a, b) => away(a) - away(b))[0];
-  if (nearest) go(nearest.customdata, event);
+function onPointClick({ detail }) {
+  go(detail.address, detail.event);
 }
 
-function listenToChart(event) {
-  const chart = event.target.closest?.(".js-plotly-plot");
-  chart?.removeListener?.("plotly_click", onPointClick);
-  chart?.on?.("plotly_click", onPointClick);
+// The page scrolls inside an element, so the browser does not restore it on Back. It is drawn in parts, and is
+// scrolled again on each frame until the time is up or the user takes over.
+function onHistory(event) {
+  if (!event.isTrusted || !scrolls.get(location.href)) return;
+  const place = (restoring = { top: scrolls.get(location.href), until: performance.now() + RESTORE_FOR_MS });
+  const restore = () => {
+    if (restoring !== place || performance.now() > place.until) return;
+    main()?.scrollTo(0, place.top);
+    requestAnimationFrame(restore);
+  };
+  restore();
+}
+
+function stopRestoring() {
+  restoring = null;
 }
 
 export default function () {
-  document.addEventListener("click", onClick); // Adding the same listener again does nothing.
-  document.addEventListener("pointerdown", listenToChart, true);
+  // Adding the same listener again does nothing.
+  document.addEventListener("click", onClick);
+  document.addEventListener("rollscope:point", onPointClick);
+  window.addEventListener("popstate", onHistory);
+  for (const name of ["wheel", "pointerdown", "keydown"]) document.addEventListener(name, stopRestoring, true);
 }

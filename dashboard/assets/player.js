@@ -22,7 +22,7 @@ class Player {
     const options = { signal: this.listeners.signal };
     document.addEventListener("keydown", (event) => this.onKey(event), options);
     document.addEventListener("rollscope:drawn", () => this.showAddress(), options);
-    window.addEventListener("popstate", () => this.showAddress(), options);
+    window.addEventListener("popstate", () => this.showAddress(true), options);
   }
 
   get turns() {
@@ -43,12 +43,12 @@ class Player {
     this.showAddress();
   }
 
-  showAddress() {
+  showAddress(isAsked = false) {
     const { turns, index } = this;
     if (!turns.length) return;
     const turn = turns[index].dataset.turn;
     Object.assign(this.slider, { max: turns.length - 1, value: index });
-    this.label.textContent = `Turn ${turn} of 0–${turns.at(-1).dataset.turn}`;
+    this.label.textContent = `Turn ${turn} of 0–${Math.max(...turns.map((each) => each.dataset.turn))}`;
     this.previous.disabled = index === 0;
     this.next.disabled = index === turns.length - 1;
     for (const node of document.querySelectorAll(".replay [data-turn]")) {
@@ -56,8 +56,14 @@ class Player {
     }
     // A rollout that grows must not pull the reader back, so this scrolls only when the turn is another.
     const place = new URLSearchParams(location.search).has("turn") ? turns[index] : null;
-    if (place && place !== this.scrolledTo) place.scrollIntoView({ block: "start" });
+    if (place && (isAsked || place !== this.scrolledTo)) this.reveal(place);
     this.scrolledTo = place;
+  }
+
+  reveal(turn) {
+    turn.scrollIntoView({ block: "start" });
+    const match = turn.querySelector("mark");
+    if (match?.getBoundingClientRect().bottom > innerHeight) match.scrollIntoView({ block: "center" });
   }
 
   setPlaying(isPlaying) {
@@ -73,7 +79,8 @@ class Player {
   }
 
   onKey(event) {
-    if (event.ctrlKey || event.metaKey || event.altKey || event.target.closest("input, textarea")) return;
+    if (event.ctrlKey || event.metaKey || event.altKey || event.target.closest("input:not([type=range]), textarea")) return;
+    if (event.target === this.slider && event.key.startsWith("Arrow")) return; // The slider moves by itself.
     const button = { ArrowLeft: this.previous, k: this.previous, ArrowRight: this.next, j: this.next, p: this.play };
     button[event.key]?.click();
   }

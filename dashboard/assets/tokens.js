@@ -6,6 +6,7 @@ const ORIGINS = ["prompt", "generated", "tool_result", "template", "carried_over
 // Where each of a scale's colours begins.
 const SURPRISES = [0, 0.1, 0.7, 2.3, 4.6]; // -logprob: below 90%, 50%, 10% and 1%
 const GAPS = [0, 0.01, 0.1, 0.5, 1];
+const ADVANTAGES = [0, 1 / 3, 2 / 3]; // as shares of the largest in the sequence
 
 const level = (bounds, value) => (Number.isNaN(value) ? bounds.length - 1 : Math.max(bounds.findLastIndex((b) => value >= b), 0));
 const words = (name) => name.replace("_", " ");
@@ -33,14 +34,39 @@ class Sequence {
     this.runs.forEach((run, i) => this.runOf.fill(run, run.start, this.runs[i + 1]?.start));
   }
 
-  // The loop fills the places of tokens that it did not sample with 0, which is not a logprob.
+  // Loops and trainers write 0 where they have no value: for a token that was not sampled, or is masked.
+  recorded(values, i) {
+    const value = values?.[i] ?? null;
+    const isFiller = value === 0 && !(this.runOf[i].kind === "generated" && this.mask?.[i] !== 0);
+    return value === null || isFiller ? null : Number(value);
+  }
+
   logprob(i) {
-    const value = this.logprobs?.[i] ?? null;
-    return value !== null && (this.runOf[i].kind === "generated" || this.mask?.[i]) ? Number(value) : null;
+    return this.runOf[i].kind === "generated" || this.mask?.[i] ? this.recorded(this.logprobs, i) : null;
   }
 
   gap(i) {
-    return (this.trainer?.[i] ?? null) === null || this.logprob(i) === null ? null : this.trainer[i] - this.logprob(i);
+    const [trainer, sampled] = [this.recorded(this.trainer, i), this.logprob(i)];
+    return trainer === null || sampled === null ? null : trainer - sampled;
+  }
+
+  advantage(i) {
+    const value = this.advantages?.[i] ?? null;
+    return value === null || this.mask?.[i] === 0 ? null : Number(value);
+  }
+
+  // Blue pushes a token up and red pushes it down, on one scale for both signs.
+  get byAdvantage() {
+    const largest = this.ids.reduce((most, _, i) => (Number.isFinite(this.advantage(i)) ? Math.max(most, Math.abs(this.advantage(i))) : most), 0);
+    const edge = (rank) => Number((largest * (ADVANTAGES[rank + 1] ?? 1)).toPrecision(2));
+    const of = (i) => {
+      const value = this.advantage(i);
+      if (!value) return value === null ? "none" : value === 0 ? "level" : "unseen";
+      return (value > 0 ? "gain" : "loss") + level(ADVANTAGES, Math.abs(value) / largest);
+    };
+    const ranks = largest ? [...ADVANTAGES.keys()] : [];
+    const [gains, losses] = [ranks.map((r) => [`gain${r}`, `to +${edge(r)}`]), ranks.map((r) => [`loss${r}`, `to −${edge(r)}`])];
+    return { of, legend: [...losses.reverse(), ["level", "0"], ...gains, ["none", "not trained"]] };
   }
 
   get colourings() {
@@ -63,6 +89,7 @@ class Sequence {
         of: (i) => scale(GAPS, this.gap(i)),
         legend: heat(["logprobs within 0.01", "0.1", "0.5", "1", "further apart"]),
       },
+      advantage: this.advantages && this.byAdvantage,
     };
   }
 
@@ -89,8 +116,8 @@ class Sequence {
       origin: words(kind) + (tool ? ` of ${tool}` : "") + (turn === null ? "" : `, turn ${turn}`),
       mask: this.mask && (this.mask[i] ?? "missing"),
       logprob: logprob === null ? null : `${logprob} (${(100 * Math.exp(logprob)).toPrecision(3)}%)`,
-      trainer: gap === null ? this.trainer?.[i] : `${this.trainer[i]} (${gap > 0 ? "+" : ""}${gap.toFixed(4)})`,
-      advantage: this.advantages?.[i],
+      trainer: gap === null ? this.recorded(this.trainer, i) : `${this.trainer[i]} (${gap > 0 ? "+" : ""}${gap.toFixed(4)})`,
+      advantage: this.advantage(i),
       finding: this.flags[i],
     };
     return Object.entries(facts).filter(([, value]) => value !== null && value !== undefined);
@@ -130,13 +157,13 @@ class View {
   show(data) {
     const before = this.sequence;
     const sequence = (this.sequence = new Sequence(data));
-    const isAnother = before?.name !== sequence.name;
-    if (isAnother || before.ids.length !== sequence.ids.length) {
+    if (before?.name !== sequence.name || before.ids.length !== sequence.ids.length) {
       this.observer.disconnect();
       this.chunks = [];
       this.body.replaceChildren(...sequence.rows.map((row) => this.drawRow(row)));
     }
-    this.showAddress(isAnother);
+    // A running rollout sends another context with each turn, which must not pull the reader back.
+    this.showAddress(before?.request !== sequence.request);
   }
 
   drawRow({ start, stop, isReply, run }) {
@@ -192,6 +219,7 @@ class View {
       element("div", "row",
         button("Least likely", () => this.choose(sequence.highest((i) => sequence.logprob(i)), "logprob"), !colourings.logprob),
         button("Largest mismatch", () => this.choose(sequence.highest((i) => sequence.gap(i)), "mismatch"), !colourings.mismatch),
+        button("Largest advantage", () => this.choose(sequence.highest((i) => sequence.advantage(i)), "advantage"), !colourings.advantage),
       ),
     );
     this.chunks.forEach((chunk) => this.paint(chunk));

@@ -1,4 +1,4 @@
-// Draws the tree that tree.py sends: [tag, attributes, children], where a child is a tree or a string.
+// Draws the tree that ui/elements.py sends: [tag, attributes, children], where a child is a tree or a string.
 // It compares a tree with the one before it, not with the page, so what the user has opened or selected is left alone.
 
 const drawn = new WeakMap();
@@ -20,7 +20,7 @@ function update(node, tree) {
   for (const name in before) if (!(name in attributes)) node.removeAttribute(name);
   for (const name in attributes) if (before[name] !== attributes[name]) node.setAttribute(name, attributes[name]);
   drawn.set(node, tree);
-  updateChildren(node, children);
+  if (!node.localName.includes("-")) updateChildren(node, children); // A custom element draws its own.
 }
 
 // Children are paired by their key, or else by their kind and their order among that kind.
@@ -59,10 +59,21 @@ function keepingSelectionInPlace(root, change) {
   root.closest("[data-testid=stMain]")?.scrollBy(0, selected.getBoundingClientRect().top - top);
 }
 
+// A strip that scrolls sideways shows its current item, once for each item.
+const centred = new WeakSet();
+function centreCurrentItems(root) {
+  for (const item of root.querySelectorAll(".visits > [data-current]")) {
+    const strip = item.parentElement;
+    if (!centred.has(item)) strip.scrollLeft = item.offsetLeft - (strip.clientWidth - item.offsetWidth) / 2;
+    if (strip.dataset.complete !== undefined) centred.add(item);
+  }
+}
+
 export default function ({ parentElement, data }) {
   const tree = JSON.parse(data);
   const root = parentElement.querySelector(":scope > .rs");
   if (root) keepingSelectionInPlace(root, () => update(root, tree));
   else parentElement.append(create(tree));
+  centreCurrentItems(parentElement);
   document.dispatchEvent(new Event("rollscope:drawn"));
 }

@@ -1,21 +1,22 @@
-"""Plotly curves by step. A click on a point opens that step."""
+"""Curves by step, as Plotly figures that assets/charts.js draws. A click on a point opens that step."""
 
 import functools
 import html
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import plotly.graph_objects as go
-import streamlit as st
+import msgspec
 
-from rollscope.dashboard.ui import url_state
+from rollscope.dashboard.ui import formatting, url_state
+from rollscope.dashboard.ui.elements import Element, el
 
-BLUE, AMBER, VIOLET, GREEN, RED = "#3b82f6", "#f59e0b", "#a855f7", "#10b981", "#ef4444"
-PALETTE = (BLUE, AMBER, GREEN, VIOLET, RED, "#06b6d4", "#ec4899", "#84cc16", "#94a3b8")
+BLUE, AMBER, VIOLET, GREEN, RED, GREY = "#3b82f6", "#f59e0b", "#a855f7", "#10b981", "#ef4444", "#94a3b8"
+PALETTE = (BLUE, AMBER, GREEN, VIOLET, RED, "#06b6d4", "#ec4899", "#84cc16", GREY)
 MARKERS_UP_TO = 60
 LONGEST_LABEL = 60
-HEIGHT = 230
+_TRANSPARENT, _GRID = "rgba(0,0,0,0)", "rgba(148,163,184,0.22)"
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,29 @@ class Series:
     colour: str
     steps: tuple[int, ...]
     values: tuple[float | None, ...]
-    addresses: tuple[str, ...]
+    address: str  # where a click leads, with the point's `step` added
     is_dotted: bool = False
     family: str = ""  # The lines of one family share an entry in the legend.
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A labelled vertical line, such as a restart."""
+
+    step: float
+    label: str
+    details: tuple[str, ...] = ()  # shown on hover
+    colour: str = GREY
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: tuple[Series, ...]
+    unit: str = ""  # "%" for shares, "s" for seconds
+    is_stacked: bool = False
+    marks: tuple[Mark, ...] = ()
+    note: str | None = None
 
 
 def series(
@@ -40,49 +61,53 @@ def series(
         if any(item is not None for item in values):
             steps = tuple(point.step for point in split)
             label = ", ".join(filter(None, [name, "validation" if validate else "" if name else "training"]))
-            addresses = tuple(url_state.step(run, step, validate) for step in steps)
+            address = url_state.address("step", run=run, split=url_state.VALIDATION if validate else None)
             found.append(
-                Series(label, AMBER if validate and not name else colour, steps, values, addresses, validate, name)
+                Series(label, AMBER if validate and not name else colour, steps, values, address, validate, name)
             )
     return found
 
 
-@dataclass(frozen=True)
-class Chart:
-    title: str
-    lines: tuple[Series, ...]
-    unit: str = ""  # "%" for shares, "s" for seconds
-    is_stacked: bool = False
+def by_run(points: Mapping[str, Iterable[Any]], value: Callable[[Any], float | None]) -> tuple[Series, ...]:
+    """`series` for each run. A run has the same colour and name in every chart."""
+    names = formatting.distinguish(list(points)) if len(points) > 1 else [""]
+    runs = zip(points, names, itertools.cycle(PALETTE))
+    return tuple(line for run, name, colour in runs for line in series(run, name, colour, points[run], value))
 
 
-def grid(charts: Sequence[Chart], columns: int = 3) -> None:
-    """Those without any values are left out."""
-    shown = [chart for chart in charts if chart.lines]
-    columns = min(columns, len(shown)) or 1
-    for start in range(0, len(shown), columns):
-        for column, chart in zip(st.columns(columns, gap="small"), shown[start : start + columns], strict=False):
-            with column.container(border=True):
-                st.plotly_chart(_figure(chart), key=f"chart {chart.title}", config={"displayModeBar": False})
+def plot(chart: Chart) -> Element | None:
+    """None for a chart without any values."""
+    if not chart.lines:
+        return None
+    note = chart.note and el(".advice", chart.note)
+    return el(".chart", el("rs-chart", figure=_figure(chart)), note, key=chart.title)
+
+
+def grid(charts: Sequence[Chart], columns: int = 3) -> Element:
+    """At most `columns` in a row, and fewer on a narrow screen."""
+    return el(".charts", map(plot, charts), style=f"--columns:{columns}")
 
 
 def literal(label: str) -> str:
     """Plotly reads HTML in its labels, TeX between dollar signs, and %{...} as a field."""
-    cut = label if len(label) <= LONGEST_LABEL else label[: LONGEST_LABEL - 1] + "…"
+    cut = formatting.elide(label, LONGEST_LABEL)
     return html.escape(cut, quote=False).replace("$", "&#36;").replace("%", "&#37;")
 
 
-@functools.lru_cache(maxsize=64)
-def _figure(chart: Chart) -> Any:
+@functools.lru_cache(maxsize=128)
+def _figure(chart: Chart) -> str:
     steps = [step for line in chart.lines for step in line.steps]
-    first, last = min(steps), max(steps)
+    span = max(steps) - min(steps)
     layout = {
-        "title": {"text": literal(chart.title), "font": {"size": 14}, "y": 0.97, "yanchor": "top"},
-        "height": HEIGHT,
-        "margin": {"l": 0, "r": 4, "t": 28, "b": 0},
+        "title": {"text": literal(chart.title), "font": {"size": 14, "weight": 600}, "x": 0, "y": 0.97},
+        "margin": {"l": 0, "r": 4, "t": 34, "b": 0},
+        "paper_bgcolor": _TRANSPARENT,
+        "plot_bgcolor": _TRANSPARENT,
+        "uirevision": "kept",  # Lines that were hidden by a click on the legend stay hidden.
         "hovermode": "x unified",
         "hoverlabel": {"namelength": -1},
         "barmode": "stack",
-        "bargap": 0.6 if last - first < 8 else 0.2,
+        "bargap": 0.6 if span < 8 else 0.2,
         "showlegend": [line.name for line in chart.lines] != ["training"],
         "legend": {
             "orientation": "h",
@@ -94,9 +119,15 @@ def _figure(chart: Chart) -> Any:
             "tracegroupgap": 0,
         },
         "xaxis": {
-            "dtick": 1 if last - first <= 10 else None,
+            "dtick": 1 if span <= 10 else None,
             "tickformat": "d",
             "unifiedhovertitle": {"text": "Step %{x}"},
+            "showgrid": False,
+            "zeroline": False,
+            "automargin": True,
+            "spikecolor": GREY,
+            "spikethickness": -2,
+            "uirevision": False,  # charts.js keeps the zoom, for all charts at once.
         },
         "yaxis": {
             "rangemode": "tozero",
@@ -104,18 +135,25 @@ def _figure(chart: Chart) -> Any:
             "ticksuffix": " s" if chart.unit == "s" else None,
             "hoverformat": ".1%" if chart.unit == "%" else ",.4~r",
             "fixedrange": True,
+            "gridcolor": _GRID,
+            "zerolinecolor": _GRID,
+            "automargin": True,
+            "ticklabelstandoff": 4,
         },
+        "shapes": [_mark_line(mark) for mark in chart.marks],
+        "annotations": [_mark_label(mark) for mark in chart.marks],
     }
     families = [line.family or line.name for line in chart.lines]
     traces = [
         _trace(line, chart.is_stacked) | {"legendgroup": family, "showlegend": families.index(family) == index}
         for index, (line, family) in enumerate(zip(chart.lines, families, strict=True))
     ]
-    return go.Figure(traces, layout)
+    return msgspec.json.encode({"data": traces, "layout": layout}, enc_hook=float).decode()
 
 
 def _trace(line: Series, is_stacked: bool) -> dict[str, Any]:
-    trace = {"name": literal(line.name), "x": line.steps, "y": line.values, "customdata": line.addresses}
+    values = [value and float(f"{value:.6g}") for value in line.values]  # A live page is sent each second.
+    trace = {"name": literal(line.name), "x": line.steps, "y": values, "meta": line.address}
     if is_stacked and len(line.steps) <= MARKERS_UP_TO:
         return trace | {"type": "bar", "marker": {"color": line.colour}}
     if is_stacked:
@@ -125,3 +163,14 @@ def _trace(line: Series, is_stacked: bool) -> dict[str, Any]:
         "mode": "lines+markers" if len(line.steps) <= MARKERS_UP_TO else "lines",
         "line": {"color": line.colour, "width": 2, "dash": "dot" if line.is_dotted else "solid"},
     }
+
+
+def _mark_line(mark: Mark) -> dict[str, Any]:
+    style = {"color": mark.colour, "width": 1, "dash": "dash"}
+    return {"type": "line", "x0": mark.step, "x1": mark.step, "yref": "paper", "y0": 0, "y1": 1, "line": style}
+
+
+def _mark_label(mark: Mark) -> dict[str, Any]:
+    place = {"x": mark.step, "yref": "paper", "y": 1, "yanchor": "bottom", "yshift": -3, "showarrow": False}
+    hover = "<br>".join(map(literal, mark.details)) or None
+    return place | {"text": literal(mark.label), "font": {"size": 10}, "hovertext": hover}

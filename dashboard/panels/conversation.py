@@ -1,24 +1,30 @@
 """A rollout as a conversation: messages, reasoning, calls, compressions and findings, each in its place."""
 
 import base64
-from contextlib import suppress
 from dataclasses import dataclass
-
-import msgspec
 
 from rollscope.dashboard.panels import finding_list
 from rollscope.dashboard.ui import components, formatting, url_state
 from rollscope.dashboard.ui.elements import Content, Element, el
+from rollscope.dashboard.ui.markup import Highlight
 from rollscope.queries import Replay, Store
 from rollscope.queries.checks.findings import Finding
 from rollscope.queries.conversation.context_diff import Stretch, compression_diff
 from rollscope.queries.conversation.images import images_in
 from rollscope.queries.conversation.messages import new_messages, read_reply
 from rollscope.queries.conversation.replay import Call, Compression, Reward, Turn
+from rollscope.queries.export.replay_json import result_text
 
 # A loop that rewrites its context on every turn would otherwise send the whole of it fifty times.
 DIFFS_SHOWN_UNASKED = 8
 HALF_WIDTH = 45
+RESULT_CHARACTERS = 4_000_000  # for all the results of a page. Longer ones lose their middle.
+MAX_INDENT = 4
+_CUTS = {"length": "cut at the length limit", "abort": "aborted by the engine"}
+
+
+def context_name(turn: Turn) -> str:
+    return turn.context_name or f"context {turn.context}"
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,8 @@ class Conversation:
     replay: Replay
     findings: list[Finding]
     opened: int | None  # the turn whose whole prompt was asked for
+    highlight: Highlight | None = None
+    current: int | None = None  # the turn that the URL names, whose results are read whole
 
     def draw(self) -> Element:
         replay, turns = self.replay, {turn.turn for turn in self.replay.turns}
@@ -35,27 +43,49 @@ class Conversation:
             [finding_list.in_place(finding) for finding in self.findings if finding.turn not in turns],
             self._images(replay.metadata),
             [[el("h3", "Called before the model's first turn"), self._call(call)] for call in replay.calls_of(None)],
-            map(self._turn, replay.turns),
+            (self._turn(turn, depth) for depth, turn in replay.tree()),
             [self._compression(item) for item in replay.compressions if item.turn not in turns],
             self._outcome(),
             data_trajectory=replay.trajectory_id,
         )
 
-    def _turn(self, turn: Turn) -> Element:
+    def _text(self, text: str, width: int = components.CHARACTERS_PER_LINE) -> Element:
+        return components.structured(text, highlight=self.highlight, width=width)
+
+    def _request(self, call: Call) -> Element | None:
+        if call.status == "malformed" or call.is_environment:  # It stands in the reply as the model wrote it.
+            return None
+        return el(".request", el("strong.mono", call.tool), self._text(call.arguments or ""))
+
+    def _turn(self, turn: Turn, depth: int) -> Element:
         replay, compressions = self.replay, self.replay.compressions_of(turn.turn)
-        messages = [] if replay.is_rewritten(turn) else new_messages(replay, turn)
         return el(
             "section.turn",
             self._turn_header(turn),
+            self._origin(turn),
             [finding_list.in_place(finding) for finding in self.findings if finding.turn == turn.turn],
             [self._compression(item, turn) for item in compressions],
             turn.turn == self.opened and self._whole_prompt(turn),
-            [_message(message.role, components.text(message.text)) for message in messages],
+            [_message(message.role, self._text(message.text)) for message in new_messages(replay, turn)],
             self._reply(turn),
             map(self._call, replay.calls_of(turn.turn)),
             data_turn=turn.turn,
+            data_nested=depth > 0,
+            style=f"--depth:{min(depth, MAX_INDENT)}" if depth else None,
             key=turn.turn,
         )
+
+    def _origin(self, turn: Turn) -> Content:
+        """At the first turn of a sub-agent, a judge or a branch."""
+        context = next((each for each in self.replay.contexts[1:] if each.turns[0] is turn), None)
+        if context is None:
+            return None
+        origin = "A conversation of its own"
+        if context.forked_from is not None:
+            origin = f"A branch from turn {context.forked_from}"
+        elif context.call is not None:
+            origin += f", inside the call to {context.call.tool} in turn {context.call.turn}"
+        return el(".advice", f"{origin}, with {formatting.count(len(context.turns), 'turn')}.")
 
     def _turn_header(self, turn: Turn) -> Element:
         facts = [
@@ -72,7 +102,10 @@ class Conversation:
         return el(
             "header",
             el("h2", components.link(f"Turn {turn.turn}", url_state.replay(name, turn.turn))),
+            len(self.replay.contexts) > 1 and el("span.badge", context_name(turn), data_tone="info"),
             turn.status != "ok" and components.badge(turn.status),
+            turn.finish_reason in _CUTS and components.badge(_CUTS[turn.finish_reason or ""], "warning"),
+            turn.prompt_cut and components.badge("the prompt's start was cut off", "warning"),
             el("span.muted.small", " · ".join(fact for fact in facts if fact)),
             bool(turn.new_prompt_ids or turn.output_ids) and el(".row.end.small", links),
         )
@@ -91,11 +124,11 @@ class Conversation:
         exact = [el("h3", "Added to the prompt"), el("pre.raw", added), el("h3", "Generated"), el("pre.raw", said)]
         return _message(
             "model",
-            reply.reasoning and el(".reasoning", el("h3", "Reasoning"), components.text(reply.reasoning)),
-            reply.text.strip() and components.text(reply.text),
-            map(_request, replay.calls_of(turn.turn)),
+            reply.reasoning and el(".reasoning", el("h3", "Reasoning"), self._text(reply.reasoning)),
+            reply.text.strip() and self._text(reply.text),
+            map(self._request, replay.calls_of(turn.turn)),
             turn.status == "running" and el("p.muted", "Generating..."),
-            components.failure(turn.error, turn.traceback),
+            components.failure(turn.error, turn.traceback, self.highlight),
             el(
                 ".extras",
                 (added or said) and components.details("Exact text", exact),
@@ -115,13 +148,15 @@ class Conversation:
             ".row",
             el("strong.mono", call.tool or "(no name)"),
             components.badge(call.status),
+            call.source == "inferred"
+            and el("span.badge", "inferred", title="From the reply and the next prompt. Its errors cannot be seen."),
             el("span.muted.small", " · ".join(f for f in facts if f)),
         )
         return _message(
             "tool",
             head,
-            call.turn is None and _request(call),
-            components.failure(call.error, call.traceback),
+            call.turn is None and self._request(call),
+            components.failure(call.error, call.traceback, self.highlight),
             self._result(call),
             self._images(call.extras),
             self._images(call.metadata),
@@ -135,14 +170,16 @@ class Conversation:
 
     def _result(self, call: Call) -> Content:
         def side(title: str, text: str, tone: str | None = None) -> Element:
-            return el("", el("h3", title, data_tone=tone), components.text(text, width=HALF_WIDTH))
+            return el("", el("h3", title, data_tone=tone), self._text(text, HALF_WIDTH))
 
-        if call.result is not None and call.result == call.delivered:
-            return [el("h3", "Returned, and shown to the model"), components.text(call.result)]
-        returned = call.result is not None and side("The tool returned", call.result)
-        if call.delivered is not None:
-            return el(".sides", returned, side("The model was shown", call.delivered, "warning"))
-        may_come = self.replay.status == "running" and call.turn == len(self.replay.turns) - 1
+        limit = None if call.turn == self.current else RESULT_CHARACTERS // len(self.replay.calls)
+        result = result_text(call, "result", limit)
+        if result is not None and call.is_shown_whole:
+            return [el("h3", "Returned, and shown to the model"), self._text(result)]
+        returned = result is not None and side("The tool returned", result)
+        if (delivered := result_text(call, "delivered", limit)) is not None:
+            return el(".sides", returned, side("The model was shown", delivered, "warning"))
+        may_come = self.replay.status == "running" and all(turn.parent_turn != call.turn for turn in self.replay.turns)
         return returned and el(
             ".sides", returned, not may_come and el("", el("h3", "The model was never shown this", data_tone="warning"))
         )
@@ -164,7 +201,7 @@ class Conversation:
                 el("span.end", sizes),
             ),
             components.failure(compression.error),
-            compression.summary and [el("h3", "Summary"), components.text(compression.summary)],
+            compression.summary and [el("h3", "Summary"), self._text(compression.summary)],
             turn is not None
             and compression is self.replay.compressions_of(turn.turn)[-1]
             and self._diff(compression, turn),
@@ -215,7 +252,7 @@ class Conversation:
         return el(
             "section.outcome",
             el("header", el("h2", ending)),
-            components.failure(replay.error, replay.traceback),
+            components.failure(replay.error, replay.traceback, self.highlight),
             map(scoring, replay.rewards),
             components.raw("Raw metadata of the rollout", replay.metadata),
             [components.raw(f"Raw metadata of sequence {item.sequence}", item.metadata) for item in replay.sequences],
@@ -224,20 +261,6 @@ class Conversation:
 
 def _message(role: str, *content: Content) -> Element:
     return el(".message", el(".role", role), el(".body", content), data_role=role)
-
-
-def _request(call: Call) -> Element | None:
-    if call.status == "malformed":  # It stands in the reply as the model wrote it.
-        return None
-    return el(".request", el("strong.mono", call.tool), components.text(_readable(call.arguments or "")))
-
-
-def _readable(arguments: str) -> str:
-    """Long JSON is indented. Its values stay exactly as the model wrote them."""
-    if len(arguments) > components.CHARACTERS_PER_LINE:
-        with suppress(msgspec.DecodeError, RecursionError):
-            return msgspec.json.format(arguments)
-    return arguments
 
 
 def _stretch(stretch: Stretch) -> Content:

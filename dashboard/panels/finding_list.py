@@ -1,10 +1,13 @@
 """Findings, as several pages show them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from rollscope.dashboard.ui import components, formatting, url_state
+from rollscope.dashboard.ui import components, formatting, markup, url_state
 from rollscope.dashboard.ui.elements import Element, el
-from rollscope.queries.checks.findings import Finding, FindingGroup
+from rollscope.queries.checks.findings import SEVERITIES, Finding, FindingGroup
+from rollscope.queries.reports.onsets import find_onset
+
+DETAIL_CHARACTERS = 400
 
 
 def address_of(finding: Finding) -> str:
@@ -18,35 +21,58 @@ def address_of(finding: Finding) -> str:
     return url_state.step(finding.run, finding.step)
 
 
+def detail(finding: Finding) -> str:
+    """A tool's error can be a whole log, which the replay shows."""
+    text = markup.plain(markup.pieces(finding.detail)).strip()
+    return formatting.elide(" ".join(text.split()) if "\n" in text else text, DETAIL_CHARACTERS)
+
+
 def in_place(finding: Finding) -> Element:
     return components.notice(
         finding.severity,
         formatting.label(finding.kind).capitalize(),
-        el("span", finding.detail),
+        el("span", detail(finding)),
         finding.token is not None and components.link(f"Show token {finding.token:,}", address_of(finding)),
         el(".advice", finding.advice),
     )
 
 
-def summary(run: str, groups: Sequence[FindingGroup], *, step: int | None = None, with_advice: bool = False) -> Element:
+def rank(groups: Iterable[FindingGroup], steps: Sequence[int]) -> list[FindingGroup]:
+    """Takes them as `combine` orders them. Within a severity, those that began during `steps` move to the front."""
+    return sorted(
+        groups, key=lambda group: (SEVERITIES.index(group.severity), find_onset(group.by_step, steps) is None)
+    )
+
+
+def summary(
+    run: str,
+    groups: Sequence[FindingGroup],
+    *,
+    run_steps: Sequence[int] = (),
+    step: int | None = None,
+    with_advice: bool = False,
+) -> Element:
     def row(group: FindingGroup) -> Element:
         steps, example = group.steps, address_of(group.example)
+        each = url_state.address("findings", run=run, kind=group.kind, signature=group.signature, step=step)
         span = formatting.MISSING if not steps else f"{steps[0]}" if len(steps) == 1 else f"{steps[0]} to {steps[-1]}"
         return components.row(
             components.badge(group.severity),
-            el("a.nowrap", formatting.label(group.kind), href=example, title="Open the latest example"),
+            el(
+                ".row",
+                el("a.nowrap", formatting.label(group.kind), href=example, title="Open the latest example"),
+                components.onset(find_onset(group.by_step, run_steps)),
+            ),
             [
                 el(
                     ".wide" if with_advice else ".clipped",
-                    group.example.detail,
+                    detail(group.example),
                     title=None if with_advice else group.advice,
                 ),
                 with_advice and el(".advice", group.advice),
             ],
             *([] if step is not None else [el("span.nowrap", span)]),
-            components.link(
-                f"{group.count:,}", url_state.address("findings", run=run, kind=group.kind, step=step), "List them"
-            ),
+            components.link(f"{group.count:,}", each, "List them"),
             data_href=example,
             key=f"{group.kind} {group.severity} {group.signature}",
         )

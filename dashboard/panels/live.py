@@ -1,4 +1,4 @@
-"""Keeps a page up to date, and shows the alarm for stuck calls on top of it."""
+"""Keeps a page up to date, and shows a banner on top of it while anything is stuck."""
 
 import math
 import time
@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 import streamlit as st
 
 from rollscope.dashboard.data import current_store
-from rollscope.dashboard.ui import components, elements, formatting, url_state
+from rollscope.dashboard.ui import components, elements, url_state
 from rollscope.queries import QueryError, RunError, Store, stuck_calls
+from rollscope.queries.reports.stuck import banner
 
 TICK_SECONDS = 1.0
 SLOW_SECONDS = 0.75  # A page that takes longer to draw sits out a tick.
@@ -28,9 +29,15 @@ def page() -> Iterator[None]:
     watch = st.session_state["watch"] = _Watch()
     started = time.monotonic()
     _tick()
-    yield
+    runs = set(watch.store.runs) if watch.store else set()
+    try:
+        yield
+    except KeyError:
+        if watch.store is None or runs <= watch.store.runs.keys():
+            raise
+        st.rerun()  # A run was deleted while the page was reading it.
     # A tick that crosses a change of address on the way here brings the old address back for a moment.
-    redraw_on_change(st.query_params.to_dict)
+    redraw_on_change(url_state.current)
     watch.rests_until = time.monotonic() + TICK_SECONDS * (time.monotonic() - started > SLOW_SECONDS)
 
 
@@ -48,6 +55,8 @@ def follow(store: Store, run: str, steps: list[int | None] | None = None) -> Non
     """Redraw when these steps change, or any step. Call it before reading them."""
 
     def versions() -> object:
+        if run not in store.runs:
+            return None
         known = store.step_versions(run)
         return known if steps is None else [known.get(step) for step in steps]
 
@@ -58,7 +67,7 @@ def follow(store: Store, run: str, steps: list[int | None] | None = None) -> Non
 def _tick() -> None:
     watch: _Watch = st.session_state["watch"]
     store, calls = None, []
-    with suppress(RunError, QueryError):  # The page itself says what is wrong.
+    with suppress(RunError, QueryError, KeyError):  # The page says what is wrong, or that a run was deleted.
         store = current_store()
         calls = stuck_calls(store)
     if watch.rests_until == math.inf:  # The page is being drawn.
@@ -67,8 +76,5 @@ def _tick() -> None:
         store is not watch.store or any(probe() != seen for probe, seen in watch.probes)
     ):
         st.rerun()
-    alarm = None
-    if calls:
-        headline = f"{formatting.count(len(calls), 'stuck call')}, open for up to {calls[0].age_seconds:,.0f} s."
-        alarm = components.notice("error", headline, components.link("See why", url_state.overview(calls[0].run)))
-    elements.draw("banner", alarm)
+    see_why = bool(calls) and components.link("See why", url_state.address("", run=calls[0].run, job=""))
+    elements.draw("banner", see_why and components.notice("error", banner(calls), see_why))

@@ -1,26 +1,60 @@
 """Finds the run, step or rollout that the address names. Where it names none: the last one seen, or else the newest."""
 
+import shlex
+from collections import Counter
 from typing import Any
 
 import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
 
-from rollscope.dashboard.data import NothingToShow
-from rollscope.dashboard.panels import live
+from rollscope.dashboard.data import NothingToShow, current_store
+from rollscope.dashboard.panels import jobs, live
 from rollscope.dashboard.ui import elements, formatting, url_state
 from rollscope.dashboard.ui.elements import Content, el
 from rollscope.queries import Replay, Store, load_replay
 from rollscope.queries.conversation.replay import ids_starting_with
 from rollscope.queries.reports import overview
+from rollscope.queries.reports.jobs import jobs_of
 from rollscope.queries.reports.overview import StepProgress
 from rollscope.queries.reports.rollouts import RolloutFilter, find_rollouts
 from rollscope.queries.store.step_cache import newest_first
 
-_OF_ONE_RUN = ("step", "split", "group", "compare", "selected", "baseline")
+_OF_ONE_RUN = ("step", "split", "group", "selected", "baseline", "other", "job", "error", "signature", "delayed_by")
+RUN_NAME_CHARACTERS = 30
+MANAGER_OVERRIDE = (
+    "+actor_rollout_ref.rollout.agent.agent_loop_manager_class=rollscope.integrations.verl.TracedAgentLoopManager"
+)
 
 
-def run(store: Store) -> str:
-    live.redraw_on_change(lambda: len(store.runs))
+def store_with_runs() -> Store:
+    store = current_store()
+    live.redraw_on_change(lambda: (list(store.runs), list(store.unreadable)))
+    if not store.runs:
+        raise NothingToShow(
+            "Waiting for the first run.",
+            ["Nothing has been recorded in ", el("code", str(store.directory)), " yet. This page updates by itself."],
+            "To switch recording on, add these to verl's command:",
+            el("pre.raw", f"{MANAGER_OVERRIDE} \\\n+rollscope.dir={shlex.quote(str(store.directory))}"),
+        )
+    return store
+
+
+def store_and_run() -> tuple[Store, str]:
+    """With `job` in the URL, the store shows that job alone, its abandoned steps included."""
+    store = store_with_runs()
+    run, job = _run(store), url_state.integer("job")
+    if url_state.text("job") is None:
+        return store, run
+    if job is None or all(each.job != job for each in jobs_of(store, run)):
+        back = el("a", "Go to the overview", href=url_state.address("", run=run, job=""))
+        raise NothingToShow("This run has no such job.", back)
+    return store.attempt(job), run
+
+
+def _run(store: Store) -> str:
     names, wanted = overview.run_names(store), url_state.text("run")
+    if wanted in store.unreadable:
+        raise NothingToShow("This run cannot be read.", store.unreadable[wanted or ""])
     if wanted is not None and wanted not in names:
         choices = [el("a", name, href=url_state.overview(name)) for name in sorted(names)]
         raise NothingToShow("There is no run of that name here.", el("code", wanted), el(".row", choices))
@@ -31,14 +65,71 @@ def run(store: Store) -> str:
     return chosen
 
 
-def run_box(store: Store, chosen: str) -> None:
-    if len(store.runs) > 1:
-        url_state.compact_select("Run", "run", sorted(store.runs), "", 260, default=chosen, resets=_OF_ONE_RUN)
+def header(store: Store, run: str, *trail: tuple[str, str | None], aside: Content = None) -> DeltaGenerator:
+    """The page's heading and the choice of run, in a row to which the page can add boxes of its own."""
+    elements.draw("attempt", jobs.attempt_notice(store, run))
+    row = st.container(horizontal=True, vertical_alignment="center")
+    with row:
+        heading(run, *trail, aside=aside)
+        if len(store.runs) > 1:
+            names = _run_labels(dict(zip(store.runs, formatting.distinguish(list(store.runs)), strict=True)))
+            url_state.compact_select(
+                "Run", "run", sorted(names), "", 260, default=run, resets=_OF_ONE_RUN, label_of=names.__getitem__
+            )
+    return row
+
+
+def overlay_box(store: Store, run: str) -> dict[str, Store]:
+    """The runs whose curves are drawn, each with the store to read it from. The page's own comes first."""
+    if not (others := sorted(store.runs.keys() - {run})):
+        return {run: store}
+    labels = _run_labels({name: formatting.distinguish([run, name])[1] for name in others})
+    chosen = url_state.multiselect(
+        "Overlay", "compare", others, format_func=labels.get, placeholder="Overlay other runs", width=300
+    )
+    for name in chosen:
+        live.follow(current_store(), name)
+    return {run: store} | dict.fromkeys(chosen, current_store())
+
+
+def _run_labels(short_names: dict[str, str]) -> dict[str, str]:
+    """A box cuts a long name off at its end, which is where names tend to differ."""
+    labels = {
+        name: name if len(name) <= RUN_NAME_CHARACTERS else formatting.elide(short, RUN_NAME_CHARACTERS)
+        for name, short in short_names.items()
+    }
+    uses = Counter(labels.values())
+    return {name: label if uses[label] == 1 else name for name, label in labels.items()}
 
 
 def step_box(store: Store, run: str) -> int | None:
     url_state.compact_select("Step", "step", step_numbers(store, run), "Every step", 140)
-    return url_state.integer("step")
+    return step_filter(store, run)
+
+
+def step_filter(store: Store, run: str) -> int | None:
+    """The step that a list is narrowed to. One that does not exist must not look like one in which nothing happened."""
+    number = url_state.integer("step")
+    if url_state.text("step") is not None and (number is None or number not in store.step_versions(run)):
+        raise _no_such_step(store, run)
+    return number
+
+
+def _no_such_step(store: Store, run: str) -> NothingToShow:
+    live.follow(store, run)
+    numbers = step_numbers(store, run)
+    known = f"Its steps run from {numbers[-1]} to {numbers[0]}. " if numbers else ""
+    attempts = [
+        el(
+            "a",
+            f"Job {job.job} had it, and was abandoned",
+            href=url_state.address("step", run=run, step=step, job=job.job),
+        )
+        for job in jobs_of(store, run)
+        if (step := url_state.integer("step")) in job.superseded_steps
+    ]
+    back = el("a", "Go to the overview", href=url_state.overview(run))
+    return NothingToShow("This run has no such step.", f"{known}It will appear here if it starts.", *attempts, back)
 
 
 def step_numbers(store: Store, run: str) -> list[str]:
@@ -57,24 +148,30 @@ def step(store: Store, run: str) -> StepProgress:
     for found in sorted(splits, key=lambda split: split.validate != validate):
         _remember(run, step=(found.step, found.validate))
         return found
-    live.follow(store, run)
-    back = el("a", "Go to the overview", href=url_state.overview(run))
-    raise NothingToShow("This run has no such step.", "It will appear here if it starts.", back)
+    raise _no_such_step(store, run)
 
 
-def rollout(store: Store) -> Replay:
-    wanted = url_state.text("trajectory") or _seen().get("trajectory") or _newest_rollout(store)
-    found = load_replay(store, wanted)
-    if found is None and len(candidates := ids_starting_with(store, wanted)) == 1:
-        found = load_replay(store, candidates[0])
+def store_and_rollout(page: str) -> tuple[Store, Replay]:
+    """The store is that of an abandoned attempt if the rollout belongs to one. The page follows the rollout's step."""
+    store = store_with_runs()
+    wanted = url_state.text("trajectory") or _seen().get("trajectory") or _newest_rollout(*store_and_run())
+    found = load_replay(store.holding(wanted), wanted)
+    candidates = [] if found else ids_starting_with(store.attempt("all"), wanted)
+    if len(candidates) > 1:
+        choices = [el("a.mono", name, href=url_state.here(page, trajectory=name)) for name in candidates]
+        raise NothingToShow("Several rollouts have an id that starts like this.", "Among them:", *choices)
+    if candidates:
+        found = load_replay(store.holding(candidates[0]), candidates[0])
     if found is None:
         for name in store.runs:
             live.follow(store, name)
         pick = el("a", "Pick one under Rollouts", href=url_state.address("rollouts"))
         raise NothingToShow("These runs hold no rollout with this id.", el("code", wanted), pick)
-    url_state.settle(trajectory=found.trajectory_id)
+    store = store.holding(found.trajectory_id)
+    live.follow(store, found.run, [found.step])
+    url_state.settle(trajectory=found.trajectory_id, job=str(store.line) if isinstance(store.line, int) else None)
     _remember(found.run, step=(found.step, found.validate), trajectory=found.trajectory_id)
-    return found
+    return store, found
 
 
 def _seen() -> dict[str, Any]:
@@ -93,7 +190,7 @@ def not_started() -> NothingToShow:
 
 
 def heading(run: str, *trail: tuple[str, str | None], aside: Content = None) -> None:
-    """The way from the run to this page, as a title and an address for each stop. The last is the page itself."""
+    """Breadcrumbs from the run to this page, each a title and a URL. The last is the page itself."""
     *above, (title, _) = [(run, url_state.overview(run)), *trail]
     stops = [el("a", name, href=address) for name, address in above]
     elements.draw("heading", el("nav.heading", stops, el("h1", title), aside, aria_label="You are here"))
@@ -109,8 +206,7 @@ def trail_to(rollout: Replay) -> list[tuple[str, str | None]]:
     return [*trail, (f"Rollout {formatting.short_id(rollout.trajectory_id)}", url_state.replay(rollout.trajectory_id))]
 
 
-def _newest_rollout(store: Store) -> str:
-    name = run(store)
+def _newest_rollout(store: Store, name: str) -> str:
     latest = next((step.step for step in reversed(overview.step_progress(store, name))), None)
     for newest in find_rollouts(store, name, RolloutFilter(step=latest), page_size=1).rollouts:
         return newest.trajectory_id

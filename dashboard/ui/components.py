@@ -1,16 +1,21 @@
 """The pieces that pages are made of. assets/page.css gives them their looks."""
 
 import math
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 
 import msgspec
 
-from rollscope.dashboard.ui import formatting, url_state
+from rollscope.dashboard.ui import formatting, markup, url_state
 from rollscope.dashboard.ui.elements import Content, Element, el
+from rollscope.dashboard.ui.markup import Highlight
 
 FOLD_AFTER_LINES = 14
 CHARACTERS_PER_LINE = 90
 CONTEXT_LINES, CONTEXT_CHARACTERS = 2, 100
+TAIL_LINES = 6
+MAX_FIELDS = 40
+LONGEST_TEXT = 200_000  # characters. A browser takes seconds to lay out a result of megabytes.
 
 _TONES = {
     "good": ("ok",),
@@ -29,6 +34,10 @@ def badge(status: str, tone: str | None = None) -> Element:
     return el("span.badge", formatting.label(status), data_tone=tone or _TONE_OF.get(status))
 
 
+def onset(step: int | None) -> Element | None:
+    return None if step is None else badge(f"new from step {step}", "error")
+
+
 def notice(tone: str, headline: str, *more: Content, key: str | None = None) -> Element:
     return el(".notice", el("strong", headline), more, data_tone=tone, key=key, role="status")
 
@@ -41,13 +50,62 @@ def section(title: str, *content: Content, note: Content = None) -> Element:
     return el("section", el("header", el("h2", title), el("span.muted", note)), content, key=title)
 
 
-def text(*content: Content, length_of: str | None = None, width: int = CHARACTERS_PER_LINE) -> Element:
-    """Text exactly as it is. Long text is folded, and all of it is in the page."""
-    whole = length_of if length_of is not None else "".join(item for item in content if isinstance(item, str))
-    if whole.count("\n") + len(whole) // width <= FOLD_AFTER_LINES:
-        return el("pre", content)
-    unfold = el("button", el("span", f"Show all {len(whole):,} characters"), el("span", "Fold"))
-    return el(".fold", el("pre", content), unfold)
+def text(whole: str, *, highlight: Highlight | None = None, width: int = CHARACTERS_PER_LINE) -> Element:
+    """Recorded text, with a terminal's colours. Long text is folded in the middle, unless it holds a match."""
+    pieces = markup.pieces(whole, highlight)
+    shown, has_match = markup.plain(pieces), any(piece.is_match for piece in pieces)
+    if not _is_long(shown, width):
+        return el("pre", markup.draw(pieces))
+    last_lines = "\n".join(shown.rstrip().rsplit("\n", TAIL_LINES)[-TAIL_LINES:])[-TAIL_LINES * width :]
+    tail_start = len(shown.rstrip()) - len(last_lines)
+    head_end = tail_start if has_match else min(tail_start, LONGEST_TEXT)
+    head, _, tail = markup.split(pieces, [head_end, tail_start])
+    left_out = head_end < tail_start and el(
+        "span.skipped", f"{tail_start - head_end:,} more characters. `rollscope show` prints them."
+    )
+    parts = el("span.head", markup.draw(head), left_out), el("span.tail", markup.draw(tail))
+    return _fold(parts, len(shown), is_unfolded=has_match)
+
+
+def marked_text(*content: Content, length_of: str, width: int = CHARACTERS_PER_LINE) -> Element:
+    """Text that the caller has styled. `length_of` is its plain form."""
+    return _fold(el("span.head", content), len(length_of)) if _is_long(length_of, width) else el("pre", content)
+
+
+def _is_long(whole: str, width: int) -> bool:
+    return whole.count("\n") + len(whole) // width > FOLD_AFTER_LINES
+
+
+def _fold(content: Content, length: int, *, is_unfolded: bool = False) -> Element:
+    unfold = el("button", el("span", f"Show all {length:,} characters"), el("span", "Fold"))
+    return el(".fold", el("pre", content), unfold, data_unfolded=is_unfolded)
+
+
+def structured(whole: str, *, highlight: Highlight | None = None, width: int = CHARACTERS_PER_LINE) -> Element:
+    """As `text`, but JSON that holds code or a log is shown field by field, with its strings unescaped."""
+    if not re.search(r"\\(?:n|u001[bB])", whole):
+        return text(whole, highlight=highlight, width=width)
+    try:
+        fields = list(_fields(msgspec.json.decode(whole, type=msgspec.Raw), ""))
+    except (ValueError, RecursionError):
+        return text(whole, highlight=highlight, width=width)
+    if len(fields) > MAX_FIELDS:
+        return text(whole, highlight=highlight, width=width)
+    pairs = ([el("dt", name), el("dd", text(value, highlight=highlight, width=width))] for name, value in fields)
+    return el("dl.fields", pairs)
+
+
+def _fields(value: msgspec.Raw, path: str) -> Iterator[tuple[str, str]]:
+    """Numbers, and parts without a line break, stay exactly as they were written."""
+    source = bytes(value).decode()
+    if source.startswith('"'):
+        yield path, msgspec.json.decode(source)
+    elif source.startswith(("{", "[")) and (not path or "\\n" in source):
+        parts = msgspec.json.decode(source, type=dict[str, msgspec.Raw] | list[msgspec.Raw])
+        for name, part in parts.items() if isinstance(parts, dict) else enumerate(parts):
+            yield from _fields(part, f"{path}.{name}" if path else str(name))
+    else:
+        yield path, source
 
 
 def abridged(whole: str, state: str) -> Content:
@@ -71,8 +129,9 @@ def raw(summary: str, json_text: str | None) -> Element | None:
     return details(summary, el("pre.raw", msgspec.json.format(json_text)))
 
 
-def failure(error: str | None, traceback: str | None = None) -> Content:
-    return [error and el(".failure", text(error)), traceback and details("Traceback", el("pre.raw", traceback))]
+def failure(error: str | None, traceback: str | None = None, highlight: Highlight | None = None) -> Content:
+    stack = traceback and el(".traceback", text(traceback, highlight=highlight))
+    return bool(error or traceback) and el(".failure", error and text(error, highlight=highlight), stack)
 
 
 def figures(values: Mapping[str, Content]) -> Element:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 import streamlit as st
 
-STYLESHEETS = ("page.css", "rollout.css")
+_ASSETS = resources.files("rollscope.dashboard") / "assets"
 
 
 class Element(NamedTuple):
@@ -28,7 +28,7 @@ Content: TypeAlias = "Element | str | bool | Iterable[Content] | None"
 def el(selector: str, /, *content: Content, **attributes: object) -> Element:
     """`el("a.muted", "text", href=url, data_turn=3)`. None and False are left out, as content and as attributes.
 
-    The selector is ours alone. An element with a `key` stays the same element when others come before it.
+    The selector must never hold recorded text. An element with a `key` is kept when others come before it.
     """
     tag, *classes = selector.split(".")
     shown = {
@@ -59,13 +59,16 @@ def mount(script: str, key: str, data: object = None) -> None:
 
 
 def install() -> None:
-    st.html(f"<style>{''.join(map(asset, STYLESHEETS))}</style>")
+    """Adds the stylesheets, and the scripts that every page needs."""
+    stylesheets = sorted(file.name for file in _ASSETS.iterdir() if file.name.endswith(".css"))
+    st.html(f"<style>{''.join(map(asset, stylesheets))}</style>")
     mount("links", "links")
+    mount("charts", "charts")
 
 
 @functools.cache
 def asset(name: str) -> str:
-    return (resources.files("rollscope.dashboard") / "assets" / name).read_text(encoding="utf-8")
+    return (_ASSETS / name).read_text(encoding="utf-8")
 
 
 @functools.cache

@@ -1,4 +1,10 @@
-"""Numbers and names as a page words them. What was not recorded is a dash, never 0."""
+"""Formats numbers and names. What was not recorded is a dash, never 0."""
+
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+
+from rollscope.dashboard.ui import markup
 
 MISSING = "\N{EN DASH}"
 
@@ -42,6 +48,34 @@ def short_id(identifier: str | None) -> str:
         return MISSING
     is_random = len(identifier) >= 32 and set(identifier) <= set("0123456789abcdef-")
     return identifier[:8] if is_random else identifier
+
+
+def first_line(text: str) -> str:
+    """Without a terminal's escape sequences."""
+    return markup.plain(markup.pieces(text.lstrip().partition("\n")[0][:400]))
+
+
+def elide(text: str, length: int) -> str:
+    """Cuts out the middle, since names tend to differ at their ends."""
+    return text if len(text) <= length else f"{text[: (length - 1) // 2]}…{text[-(length // 2) :]}"
+
+
+def distinguish(names: Sequence[str]) -> list[str]:
+    """Each name without the words that all of them start and end with: `a/grpo` and `b/grpo` become `a` and `b`."""
+    words = [re.findall(r"[^/_ -]+|[/_ -]", name) for name in names]
+
+    def shared(lists: list[list[str]]) -> int:
+        return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*lists, strict=False)))
+
+    start = shared(words)
+    end = shared([own[start:][::-1] for own in words])
+    while True:  # One name can be all of another's start, and a number alone says little.
+        short = ["".join(own[start : len(own) - end]).strip("/_ -") for own in words]
+        if len(set(short)) == len(set(names)) and all(re.search(r"[^\W\d]", name) for name in short):
+            return short
+        if not (start or end):
+            return list(names)
+        start, end = (start - 1, end) if start else (0, end - 1)
 
 
 def label(name: str) -> str:

@@ -1,5 +1,6 @@
-"""Every place has an address, and the address is all the state that a page has."""
+"""Page state lives in the URL's query parameters. This builds URLs, reads them, and binds widgets to them."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,12 +14,17 @@ VALIDATION = "validation"
 
 
 def address(page: str, /, **parameters: object) -> str:
-    query = urlencode({name: value for name, value in parameters.items() if value is not None}, quote_via=quote)
-    return f"./{page}?{query}".removesuffix("?")
+    """A list becomes a repeated parameter. assets/links.js adds the choices that last from page to page."""
+    given = {name: value for name, value in parameters.items() if value is not None}
+    return f"./{page}?{urlencode(given, doseq=True, quote_via=quote)}".removesuffix("?")
 
 
 def here(page: str, /, **changes: object) -> str:
-    return address(page, **st.query_params.to_dict() | changes)
+    return address(page, **current() | changes)
+
+
+def current() -> dict[str, list[str]]:
+    return {name: st.query_params.get_all(name) for name in st.query_params}
 
 
 def overview(run: str) -> str:
@@ -33,8 +39,9 @@ def group(run: str, number: int | None, validate: bool, group_id: str) -> str:
     return address("groups", run=run, **step_parameters(number, validate), group=group_id)
 
 
-def replay(trajectory_id: str, turn: int | None = None) -> str:
-    return address("replay", trajectory=trajectory_id, turn=turn)
+def replay(trajectory_id: str, turn: int | None = None, text: str | None = None) -> str:
+    """With `text`, its matches are unfolded and highlighted."""
+    return address("replay", trajectory=trajectory_id, turn=turn, text=text)
 
 
 def tokens(trajectory_id: str, turn: int | None = None, sequence: int | None = None, token: int | None = None) -> str:
@@ -69,6 +76,7 @@ def select(
     default: str | None = None,
     placeholder: str = "Any",
     resets: Sequence[str] = (),
+    label_of: Callable[[str], str] = str,
     **more: Any,
 ) -> str | None:
     """A select box for one parameter. Without a default, it also takes a value that is not among the options yet."""
@@ -82,12 +90,19 @@ def select(
         label,
         listed,
         index=None if value is None else listed.index(value),
-        format_func=lambda option: option or placeholder,
+        format_func=lambda option: label_of(option) or placeholder,
         placeholder=placeholder,
         **more,
-        **_bound(name, resets),
+        **_bound(name, value, resets),
     )
     return value
+
+
+def multiselect(label: str, name: str, options: Sequence[str], **more: Any) -> list[str]:
+    """For a repeated parameter. Values that are not among the options are left out."""
+    chosen = [value for value in dict.fromkeys(st.query_params.get_all(name)) if value in options]
+    st.multiselect(label, options, chosen, label_visibility="collapsed", **more, **_bound(name, chosen))
+    return chosen
 
 
 def compact_select(
@@ -97,8 +112,8 @@ def compact_select(
     return select(label, name, options, placeholder=placeholder, width=width, label_visibility="collapsed", **more)
 
 
-def text_box(label: str, name: str, *, widget: Callable[..., Any] = st.text_input, **more: Any) -> str | None:
-    widget(label, text(name) or "", **more, **_bound(name))
+def text_box(label: str, name: str, **more: Any) -> str | None:
+    st.text_input(label, text(name) or "", **more, **_bound(name, text(name)))
     return text(name)
 
 
@@ -112,21 +127,32 @@ def number_box(label: str, name: str) -> float | None:
 
 
 def toggle(label: str, name: str) -> bool:
-    st.toggle(label, bool(text(name)), **_bound(name))
+    st.toggle(label, bool(text(name)), **_bound(name, bool(text(name))))
     return bool(text(name))
 
 
-def _bound(name: str, resets: Sequence[str] = ()) -> dict[str, Any]:
-    """Streamlit's own `bind` drops a value that is not an option yet, and clears parameters that pages share.
+def widget_key(name: str, value: object) -> str:
+    """The key of the widget that shows a parameter. It changes when a link or Back gives the parameter another value.
 
-    Each value gets a widget of its own, whose default it is. A value that is set on a widget reaches the browser only
-    once, and if a redraw overtakes it, the browser reports the default as the user's choice.
+    That makes a new widget, whose default is the value. A value that is set on an existing widget reaches the browser
+    only once, and if a redraw overtakes it, the browser reports the default as the user's choice. After the user's own
+    change the key stays, and so the widget keeps the focus.
     """
-    key = f"address-{name}-{hash(text(name) or '')}"
+    generation, shown = st.session_state.get(f"shown-{name}", (0, None))
+    generation += (value or None) != shown
+    st.session_state[f"shown-{name}"] = generation, value or None
+    return f"address-{name}-{generation}"
 
-    def write() -> None:
-        chosen = st.session_state[key]
-        kept = {other: item for other, item in st.query_params.items() if other not in (name, "page", *resets)}
-        st.query_params.from_dict(kept | {name: "yes" if chosen is True else chosen} if chosen else kept)
 
-    return {"key": key, "on_change": write}
+def write_widget(name: str, resets: Sequence[str] = ()) -> None:
+    """Puts the value of a parameter's widget into the URL."""
+    generation, _ = st.session_state[f"shown-{name}"]
+    chosen = st.session_state.get(f"address-{name}-{generation}")
+    st.session_state[f"shown-{name}"] = generation, chosen or None
+    kept = {other: items for other, items in current().items() if other not in (name, "page", *resets)}
+    st.query_params.from_dict(kept | {name: "yes" if chosen is True else chosen} if chosen else kept)
+
+
+def _bound(name: str, value: object, resets: Sequence[str] = ()) -> dict[str, Any]:
+    """Streamlit's own `bind` drops a value that is not an option yet, and clears parameters that pages share."""
+    return {"key": widget_key(name, value), "on_change": functools.partial(write_widget, name, resets)}

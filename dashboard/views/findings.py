@@ -1,9 +1,11 @@
 """What is worth a look in a run: a summary, and the single findings of one kind."""
 
-import streamlit as st
+from collections.abc import Callable
+from operator import attrgetter
+from typing import NamedTuple
 
-from rollscope.dashboard.data import LONG_PATIENCE, NothingToShow, current_store
-from rollscope.dashboard.panels import charts, finding_list, live, selection
+from rollscope.dashboard.data import LONG_PATIENCE, PATIENCE, NothingToShow
+from rollscope.dashboard.panels import charts, finding_list, health, live, selection
 from rollscope.dashboard.ui import components, elements, formatting, url_state
 from rollscope.dashboard.ui.elements import Element, el
 from rollscope.queries import Store
@@ -16,48 +18,74 @@ PAGE_SIZE = 50
 _COLOURS = dict(zip(SEVERITIES, (charts.RED, charts.AMBER, charts.BLUE), strict=True))
 
 
+class _Count(NamedTuple):
+    step: int | None
+    findings: int
+
+
 def show() -> None:
-    store = current_store()
-    run = selection.run(store)
+    store, run = selection.store_and_run()
     live.follow(store, run)
     step = url_state.integer("step")
     found = findings_by_step(store, run, steps=None if step is None else [step], patience=LONG_PATIENCE)
     live.redraw_while(not found.is_final)
-    with st.container(horizontal=True, vertical_alignment="center"):
-        selection.heading(run, ("Findings", None))
-        kind = url_state.compact_select("Kind", "kind", sorted({group.kind for group in found.rows}), "Every kind", 220)
+    with selection.header(store, run, ("Findings", None)):
+        runs = selection.overlay_box(store, run)
+        kinds = sorted({group.kind for group in found.rows})
+        kind = url_state.compact_select("Kind", "kind", kinds, "Every kind", 200, resets=["signature"])
         selection.step_box(store, run)
-        selection.run_box(store, run)
+    signature = url_state.text("signature")
 
-    groups = combine(group for group in found.rows if kind in (None, group.kind))
+    def is_chosen(group: FindingGroup) -> bool:
+        return kind in (None, group.kind) and signature in (None, group.signature)
+
+    elements.draw("unseen", health.losses(store, run))
+    steps = sorted(number for number in found.by_step if number is not None)
+    groups = finding_list.rank(combine(filter(is_chosen, found.rows)), steps)
     reading = components.progress_note(len(found.by_step), found.total_steps)
+    if not found.total_steps:
+        raise selection.not_started()
     if not groups:
-        raise NothingToShow(
-            "Nothing found so far." if reading else "Nothing found.",
-            reading or "No check found anything in what is on record.",
-        )
+        if reading:
+            raise NothingToShow("Nothing found so far.", reading)
+        if found.rows:
+            everything = components.link("See the others", url_state.here("findings", kind=None, signature=None))
+            raise NothingToShow("Nothing of this kind was found.", everything)
+        raise NothingToShow("Nothing found.", "No check found anything in what is on record.")
     left_out = len(groups) > SHOWN_GROUPS and f"The first {SHOWN_GROUPS} of {len(groups):,} causes"
-    summary = finding_list.summary(run, groups[:SHOWN_GROUPS], step=step, with_advice=True)
-    elements.draw("findings", el(".row.muted", reading, left_out), summary)
-    if step is None:
-        charts.grid([_by_step(run, found, kind)], columns=1)
+    widen = signature and components.link(
+        "Every cause of this kind", url_state.here("findings", signature=None, page=None)
+    )
+    elements.draw(
+        "findings",
+        el(".row.muted", reading, left_out, widen),
+        finding_list.summary(run, groups[:SHOWN_GROUPS], run_steps=steps, step=step, with_advice=True),
+        step is None and charts.plot(_by_step(run, runs, found, is_chosen)),
+    )
     if kind is not None:
         elements.draw("each-finding", _each(store, run, kind, groups))
 
 
-def _by_step(run: str, found: Answers[FindingGroup], kind: str | None) -> charts.Chart:
-    def line(severity: str) -> charts.Series:
-        counts = tuple(
-            sum(g.count for g in found.by_step[step] if g.severity == severity and kind in (None, g.kind))
-            for step in steps
-        )
-        return charts.Series(
-            severity, _COLOURS[severity], steps, counts, tuple(url_state.step(run, step) for step in steps)
-        )
+def _by_step(
+    run: str, runs: dict[str, Store], found: Answers[FindingGroup], is_chosen: Callable[[FindingGroup], bool]
+) -> charts.Chart:
+    def counts(answers: Answers[FindingGroup], severity: str | None = None) -> list[_Count]:
+        return [
+            _Count(
+                step, sum(group.count for group in groups if is_chosen(group) and severity in (None, group.severity))
+            )
+            for step, groups in answers.by_step.items()
+        ]
 
-    steps = tuple(sorted(step for step in found.by_step if step is not None))
-    lines = tuple(each for each in map(line, SEVERITIES) if any(each.values))
-    return charts.Chart("Findings by step", lines, is_stacked=True)
+    title, value = "Findings by step", attrgetter("findings")
+    if len(runs) > 1:
+        every = {name: findings_by_step(store, name, patience=PATIENCE) for name, store in runs.items()}
+        live.redraw_while(not all(answers.is_final for answers in every.values()))
+        return charts.Chart(title, charts.by_run({name: counts(answers) for name, answers in every.items()}, value))
+    lines = (
+        charts.series(run, severity, colour, counts(found, severity), value) for severity, colour in _COLOURS.items()
+    )
+    return charts.Chart(title, tuple(line for each in lines for line in each if any(line.values)), is_stacked=True)
 
 
 def _each(store: Store, run: str, kind: str, groups: list[FindingGroup]) -> Element:
@@ -71,7 +99,7 @@ def _each(store: Store, run: str, kind: str, groups: list[FindingGroup]) -> Elem
             subject and el("a.mono", formatting.short_id(subject), href=address),
             formatting.number(finding.turn),
             formatting.number(finding.token),
-            el(".wide", finding.detail),
+            el(".wide", finding_list.detail(finding)),
             data_href=address,
         )
 

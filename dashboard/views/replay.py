@@ -5,24 +5,24 @@ from itertools import pairwise
 
 import streamlit as st
 
-from rollscope.dashboard.data import current_store
-from rollscope.dashboard.panels import live, selection
-from rollscope.dashboard.panels.conversation import Conversation
+from rollscope.dashboard.panels import health, jobs, live, outline, selection, text_search
+from rollscope.dashboard.panels.conversation import Conversation, context_name
 from rollscope.dashboard.ui import components, elements, formatting, url_state
 from rollscope.dashboard.ui.elements import Content, Element, el
 from rollscope.dashboard.views import tokens
 from rollscope.queries import Replay
 from rollscope.queries.checks.summary import findings_of_rollout
-from rollscope.queries.conversation.replay import Sequence, Span, Turn, as_json
+from rollscope.queries.conversation.replay import Call, Sequence, Span, Turn
+from rollscope.queries.export.replay_json import as_json
+
+DOWNLOAD_CHARACTERS = 20_000_000
 
 
 def show() -> None:
     if url_state.integer("token") is not None:  # the link of a finding, as `rollscope findings` prints it
         tokens.show()
         return
-    store = current_store()
-    replay = selection.rollout(store)
-    live.follow(store, replay.run, [replay.step])
+    store, replay = selection.store_and_rollout("replay")
     live.redraw_while(replay.status == "running")
     findings = findings_of_rollout(store, replay, patience=0)
     live.redraw_while(not findings.is_final)
@@ -32,30 +32,47 @@ def show() -> None:
         selection.heading(replay.run, *selection.trail_to(replay), aside=to_tokens)
         name = f"rollout-{''.join(filter(str.isalnum, replay.trajectory_id))}.json"
         st.download_button(
-            "Download JSON", lambda: as_json(replay), name, "application/json", on_click="ignore", key="download"
+            "Download JSON",
+            lambda: as_json(replay, max_characters=DOWNLOAD_CHARACTERS),
+            name,
+            "application/json",
+            on_click="ignore",
+            key="download",
         )
-    elements.draw("summary", _summary(replay))
+    elements.draw(
+        "summary",
+        jobs.attempt_notice(store, replay.run),
+        health.damage(store, replay.run, replay.step),
+        _summary(replay),
+        outline.draw(replay, findings.rows),
+    )
     if replay.turns:
         elements.mount(
             "player", "player", {"trajectory": replay.trajectory_id, "isRunning": replay.status == "running"}
         )
-    conversation = Conversation(store, replay, findings.rows, opened=url_state.integer("prompt"))
+    conversation = Conversation(
+        store, replay, findings.rows, url_state.integer("prompt"), text_search.query(), url_state.integer("turn")
+    )
     side = el("aside", _context(replay), _segments(replay), _waterfall(replay))
     elements.draw("replay", el(".replay", conversation.draw(), side, key=replay.trajectory_id))
 
 
 def _summary(replay: Replay) -> Content:
     counted = [turn.output_tokens for turn in replay.turns if turn.output_tokens is not None]
-    figures = {
+    failed = len(outline.failed_calls(replay))
+    figures: dict[str, Content] = {
         "Status": components.badge(replay.status),
         "End": formatting.label(replay.end_reason or formatting.MISSING),
         "Reward": formatting.number(replay.reward),
         "Advantage": formatting.number(replay.advantage, signed=True),
         "Turns": f"{len(replay.turns):,}",
+        "Failed calls": components.badge(f"{failed:,} of {len(replay.calls):,}", "error") if failed else "0",
         "Generated tokens": formatting.number(sum(counted) if counted else None),
         "Took": formatting.duration(replay.seconds),
         "Loop": el("span.small", replay.agent or formatting.MISSING),
     }
+    if replay.fate not in (None, "trained"):
+        figures["Not trained on"] = components.badge(replay.fate or "", "warning")
     return [
         el(".card", components.figures(figures)),
         replay.pruned
@@ -128,7 +145,10 @@ def _segments(replay: Replay) -> Element | None:
 
 def _waterfall(replay: Replay) -> Element | None:
     spans: list[tuple[Span, str, str, int | None]] = [
-        *((turn, "generating", f"turn {turn.turn}", turn.turn) for turn in replay.turns),
+        *(
+            (turn, "generating", f"turn {turn.turn}" + f" ({context_name(turn)})" * bool(turn.context), turn.turn)
+            for turn in replay.turns
+        ),
         *((call, "tool", call.tool or "(no name)", call.turn) for call in replay.calls),
         *((item, "compression", "compression", item.turn) for item in replay.compressions),
         *((reward, "reward", "reward", None) for reward in replay.rewards),
@@ -148,11 +168,23 @@ def _waterfall(replay: Replay) -> Element | None:
 
     def lane(span: Span, phase: str, name: str, turn: int | None) -> Element:
         start, seconds = extent(span)
-        style = f"left:{start / length:.2%};width:{seconds / length:.2%}"
+        queued = min(span.queue_seconds or 0, seconds) if isinstance(span, Call) else 0
+        bars = [
+            el(
+                "b",
+                style=f"left:{at / length:.2%};width:{width / length:.2%}",
+                data_phase=kind,
+                data_status=span.status,
+            )
+            for at, width, kind in [
+                *[(start, queued, "queued")] * bool(queued),
+                (start + queued, seconds - queued, phase),
+            ]
+        ]
         return el(
             "a.lane",
-            el("span", name),
-            el(".track", el("b", style=style, data_phase=phase, data_status=span.status)),
+            el("span", name, title=name),
+            el(".track", bars),
             el("span", formatting.duration(seconds if span.status == "running" else span.seconds)),
             href=None if turn is None else url_state.replay(replay.trajectory_id, turn),
             data_turn=turn,

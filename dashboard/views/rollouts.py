@@ -1,14 +1,14 @@
 """Every rollout of a run, to filter, search and open."""
 
-import re
+import functools
 from dataclasses import replace
 
 import streamlit as st
 
-from rollscope.dashboard.data import LONG_PATIENCE, PATIENCE, NothingToShow, current_store
-from rollscope.dashboard.panels import live, selection
-from rollscope.dashboard.ui import components, elements, formatting, url_state
-from rollscope.dashboard.ui.elements import Content, Element, el
+from rollscope.dashboard.data import LONG_PATIENCE, PATIENCE, NothingToShow
+from rollscope.dashboard.panels import lanes, live, selection, text_search
+from rollscope.dashboard.ui import components, elements, formatting, markup, url_state
+from rollscope.dashboard.ui.elements import Element, el
 from rollscope.queries import Store, load_replay
 from rollscope.queries.checks.summary import finding_kinds
 from rollscope.queries.conversation.messages import split_messages
@@ -24,6 +24,7 @@ from rollscope.queries.reports.rollouts import (
     filter_choices,
     find_rollouts,
 )
+from rollscope.queries.reports.timeline import Activity
 
 PAGE_SIZE = 50
 SPLITS = {"training": False, url_state.VALIDATION: True}
@@ -32,16 +33,16 @@ _MORE_FILTERS = ("split", "min_reward", "max_reward", "call_status", "compressed
 
 
 def show() -> None:
-    store = current_store()
-    run = selection.run(store)
+    store, run = selection.store_and_run()
     live.follow(store, run)
-    with st.container(horizontal=True, vertical_alignment="center"):
-        selection.heading(run, ("Rollouts", None))
-        selection.run_box(store, run)
+    selection.header(store, run, ("Rollouts", None))
     where, order = _filters(store, run)
     page = components.page_number()
+    find = functools.partial(find_rollouts, store, run, where, order=order, page_size=PAGE_SIZE, patience=LONG_PATIENCE)
     try:
-        found = find_rollouts(store, run, where, order=order, page=page, page_size=PAGE_SIZE, patience=LONG_PATIENCE)
+        found = find(page=page)
+        if found.is_final and page > (last := components.page_number(found.count, PAGE_SIZE)):
+            page, found = last, find(page=last)
     except MetadataError as error:
         raise NothingToShow("That filter cannot be used.", str(error)) from None
     live.redraw_while(not found.is_final)
@@ -56,8 +57,17 @@ def show() -> None:
     pager = components.pager("rollouts", page, found.count, PAGE_SIZE, has_more=has_more)
     elements.draw(
         "rollouts",
-        el(".row.spread", el("span.muted", _count(found)), pager),
+        el(".row.spread", el("span.muted", _count(found)), _delay_filter(where), pager),
         el(".with-preview", components.table(COLUMNS, rows), _preview(store)),
+    )
+
+
+def _delay_filter(where: RolloutFilter) -> Element | None:
+    if where.delayed_by is None:
+        return None
+    label = f"Held up by {lanes.name_of(Activity(*where.delayed_by.split(':', 1)))} \N{MULTIPLICATION SIGN}"
+    return el(
+        "a.button", label, href=url_state.here("rollouts", delayed_by=None, page=None), title="Remove this filter"
     )
 
 
@@ -92,16 +102,20 @@ def _filters(store: Store, run: str) -> tuple[RolloutFilter, str]:
     with columns[7]:
         in_use = any(map(url_state.text, _MORE_FILTERS))
         is_open = st.toggle("More", value=in_use, disabled=in_use, help="Reward, split, call status, metadata")
-    where = RolloutFilter(url_state.integer("step"), None, status, end_reason, tool=tool, finding=finding, text=text)
+    where = RolloutFilter(
+        selection.step_filter(store, run), None, status, end_reason, tool=tool, finding=finding, text=text
+    )
+    where = replace(where, delayed_by=url_state.text("delayed_by"))
     return _more_filters(store, run, where) if is_open or in_use else where, order or ORDERS[0]
 
 
 def _more_filters(store: Store, run: str, where: RolloutFilter) -> RolloutFilter:
     keys = find_keys(store, run, patience=PATIENCE)
     live.redraw_while(not keys.is_final)
+    names = {key.name for key in keys.rows if where.tool is None or key.tool in (None, where.tool)}
     columns = st.columns([5, 3, 2.5, 2.5, 2.5, 2.5, 3, 2.4], vertical_alignment="bottom", gap="xsmall")
     with columns[0]:
-        key = url_state.select("Metadata key", "key", sorted({key.name for key in keys.rows}), accept_new_options=True)
+        key = url_state.select("Metadata key", "key", sorted(names), accept_new_options=True)
     with columns[1]:
         condition = url_state.text_box("Its value", "value", placeholder="> 3, = text, ~ part", disabled=key is None)
     with columns[2]:
@@ -128,7 +142,10 @@ def _more_filters(store: Store, run: str, where: RolloutFilter) -> RolloutFilter
 
 def _rows(run: str, rollout: Rollout, hit: Hit | None, where: RolloutFilter) -> list[Element]:
     name, scope = rollout.trajectory_id, (run, rollout.step, rollout.validate)
-    is_selected, replay = name == url_state.text("selected"), url_state.replay(name, hit.turn if hit else None)
+    is_selected, replay = (
+        name == url_state.text("selected"),
+        url_state.replay(name, hit.turn if hit else None, where.text),
+    )
     marks = [
         rollout.validate and components.badge("validation", "info"),
         rollout.failed_calls > 0 and components.badge(formatting.count(rollout.failed_calls, "failed call"), "error"),
@@ -156,13 +173,12 @@ def _rows(run: str, rollout: Rollout, hit: Hit | None, where: RolloutFilter) -> 
     if hit is None:
         return [row]
     turn = hit.turn is not None and el("span.muted", f"Turn {hit.turn}: ")
-    excerpt = el("td", el(".clipped.mono", turn, _highlight(hit.excerpt, where.text)), colspan=len(COLUMNS))
+    excerpt = el(
+        "td",
+        el(".clipped.mono", turn, markup.draw(markup.pieces(hit.excerpt, text_search.query()))),
+        colspan=len(COLUMNS),
+    )
     return [row, el("tr.excerpt", excerpt, data_href=replay, key=f"{name} hit")]
-
-
-def _highlight(text: str, sought: str | None) -> Content:
-    pieces = re.split(f"({re.escape(sought)})", text, flags=re.IGNORECASE) if sought else [text]
-    return [el("mark", piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
 
 def _preview(store: Store) -> Element | None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import streamlit as st
 
-from rollscope.dashboard.data import current_store
+from rollscope.dashboard.panels import selection
 from rollscope.dashboard.ui import components, elements, formatting, url_state
 from rollscope.dashboard.ui.elements import Content, Element, el
 from rollscope.queries import Store
@@ -21,33 +21,41 @@ def _sandbox(directory: Path) -> Sandbox:
 
 
 def show() -> None:
-    store = current_store()
+    store = selection.store_with_runs()
     sandbox = _sandbox(store.directory)
     limits = f"Every view holds all runs. A query can only read them, and is stopped after {sandbox.time_limit:g} s."
     elements.draw("heading", el("nav.heading", el("h1", "SQL"), el("span.muted", limits)))
     editor, reference = st.columns([3, 1], gap="medium")
-    with editor:
-        box = {
-            "height": 170,
-            "label_visibility": "collapsed",
-            "placeholder": "SELECT step, avg(reward) FROM trajectories GROUP BY step",
-        }
-        query = url_state.text_box("Query", "query", widget=st.text_area, **box)
-        buttons = st.container(horizontal=True, vertical_alignment="center")
-        is_asked_again = buttons.button("Run", type="primary", help="Or press Ctrl+Enter in the query")
+    query = url_state.text("query")
+    # In a form, an edit does not run by itself. So the download is always the table that is shown.
+    with editor.form("editor", border=False):
+        st.text_area(
+            "Query",
+            query or "",
+            height=170,
+            key=url_state.widget_key("query", query),
+            placeholder="SELECT run, step, avg(reward) FROM trajectories GROUP BY ALL",
+            label_visibility="collapsed",
+        )
+        is_asked_again = st.form_submit_button(
+            "Run", "Or press Ctrl+Enter in the query", lambda: url_state.write_widget("query"), type="primary"
+        )
     with reference:
         elements.draw("reference", _reference(store))
     if query is None:
         return
-    with editor:
-        if is_asked_again or st.session_state.get("answered", [None])[0] != query:
-            with st.spinner("Running...", show_time=True):
-                st.session_state["answered"] = query, _answer(sandbox, query)
-        answer: Table | Refusal = st.session_state["answered"][1]
+    result = editor.empty()
+    if is_asked_again or st.session_state.get("answered", [None])[0] != query:
+        with result, st.spinner("Running...", show_time=True):
+            st.session_state["answered"] = query, _answer(sandbox, query)
+    answer: Table | Refusal = st.session_state["answered"][1]
+    with result.container():
         if isinstance(answer, Refusal):
             elements.draw("answer", el(".failure", el("pre", str(answer))))
             return
-        buttons.download_button("Download CSV", lambda: _as_csv(answer), "query.csv", "text/csv", on_click="ignore")
+        st.download_button(
+            "Download CSV", lambda: _as_csv(answer), "query.csv", "text/csv", on_click="ignore", key="download"
+        )
         elements.draw("answer", _table(answer))
 
 
@@ -71,7 +79,7 @@ def _table(table: Table) -> Content:
         if column == "trajectory_id":
             turn = row[table.columns.index("turn")] if "turn" in table.columns else None
             return el("a.mono", str(value), href=url_state.replay(str(value), turn if isinstance(turn, int) else None))
-        text = f"{value:.6g}" if isinstance(value, float) else as_text(value)
+        text = as_text(value)
         return el("span.cell", text[:SHOWN_CHARACTERS] + "…" * (len(text) > SHOWN_CHARACTERS))
 
     shown = table.rows[:SHOWN_ROWS]

@@ -5,10 +5,10 @@ import math
 from itertools import groupby
 from typing import Any
 
-from rollscope.dashboard.data import NothingToShow, current_store
+from rollscope.dashboard.data import NothingToShow
 from rollscope.dashboard.panels import finding_list, live, selection
 from rollscope.dashboard.ui import elements, formatting, url_state
-from rollscope.dashboard.ui.elements import Element, el
+from rollscope.dashboard.ui.elements import Content, Element, el
 from rollscope.queries import Replay
 from rollscope.queries.checks.summary import findings_of_rollout
 from rollscope.queries.conversation.trained_tokens import Origin, TrainedSequence, trained_sequences
@@ -18,9 +18,7 @@ SHOWN_FINDINGS = 5
 
 
 def show() -> None:
-    store = current_store()
-    replay = selection.rollout(store)
-    live.follow(store, replay.run, [replay.step])
+    store, replay = selection.store_and_rollout("tokens")
     turn, token = url_state.integer("turn"), url_state.integer("token")
     back = el(".row.end", el("a.button", "Replay", href=url_state.replay(replay.trajectory_id, turn)))
     selection.heading(replay.run, *selection.trail_to(replay), ("Tokens", None), aside=back)
@@ -28,8 +26,13 @@ def show() -> None:
     sequences = trained_sequences(store, replay.run, replay.trajectory_id) if replay.sequences else []
     shown = _sequence_asked_for(sequences, turn, token)
     number = None if shown is None else shown.sequence
+    request = f"{replay.trajectory_id} {url_state.text('sequence')} {turn}"
+    if shown is None and url_state.text("sequence") is not None and not replay.pruned:
+        raise NothingToShow("This rollout has no such sequence.", *_sequences_on_record(replay))
+    if turn is not None and replay.turns and all(other.turn != turn for other in replay.turns):
+        raise NothingToShow("This rollout has no such turn.", f"Its last is turn {replay.turns[-1].turn}.")
     if shown is None:
-        turn = turn if any(other.turn == turn for other in replay.turns) or not replay.turns else replay.turns[-1].turn
+        turn = replay.turns[-1].turn if turn is None and replay.turns else turn
         shown = context_of(replay, turn)
     if shown is None:
         why = "They were pruned." if replay.pruned else replay.imported or "Its turns have no ids, or one is missing."
@@ -52,6 +55,7 @@ def show() -> None:
         _payload(replay, shown)
         | {
             "name": f"{replay.trajectory_id} {number} {number is None and turn}",
+            "request": request,
             "sequence": number,
             "turn": turn if number is None else None,
             "flags": {f.token: f.detail for f in own},
@@ -72,6 +76,15 @@ def _sequence_asked_for(
     return next(holding, None) if token is None else None
 
 
+def _sequences_on_record(replay: Replay) -> list[Content]:
+    links = [
+        el("a.button", f"Sequence {item.sequence}", href=url_state.tokens(replay.trajectory_id, sequence=item.sequence))
+        for item in replay.sequences
+    ]
+    context = el("a.button", "Its last turn", href=url_state.tokens(replay.trajectory_id))
+    return [f"It has {formatting.count(len(links), 'training sequence')}.", el(".row", links or context)]
+
+
 def _tabs(replay: Replay, sequences: list[TrainedSequence], number: int | None, turn: int | None) -> Element:
     def tab(sequence: TrainedSequence) -> Element:
         trained = sum(map(bool, sequence.mask))
@@ -79,9 +92,7 @@ def _tabs(replay: Replay, sequences: list[TrainedSequence], number: int | None, 
             "a.button",
             f"Sequence {sequence.sequence}",
             el("span.muted", f"{trained:,} of {formatting.count(len(sequence.ids), 'token')} train"),
-            href=url_state.address(
-                "tokens", trajectory=replay.trajectory_id, sequence=sequence.sequence, colour=url_state.text("colour")
-            ),
+            href=url_state.tokens(replay.trajectory_id, sequence=sequence.sequence),
             aria_current="page" if sequence.sequence == number else None,
         )
 

@@ -8,6 +8,7 @@ from itertools import takewhile, zip_longest
 from statistics import fmean, pstdev
 from typing import Any
 
+from rollscope.queries.conversation.messages import new_messages
 from rollscope.queries.conversation.replay import Replay, add_conversations
 from rollscope.queries.store import Store
 from rollscope.queries.store.step_cache import Answers, Step, fetch_by_step, gather
@@ -40,7 +41,7 @@ class Passage:
     """One thing that a rollout saw or said. `place` is the same for the passages that stand side by side."""
 
     turn: int
-    kind: str  # "prompt", "reply" or "result"
+    kind: str  # "compression", "prompt", "reply" or "result", which is also their order within a turn
     text: str
 
     @property
@@ -59,11 +60,11 @@ def groups_of_step(store: Store, run: str, step: Step, validate: bool) -> list[G
 
 
 def load_group(store: Store, run: str, step: Step, validate: bool, group_id: str) -> list[Replay]:
-    """With their turns and calls only."""
+    """The highest reward first, with their turns, calls and compressions only."""
     members = store.fetch("reports/groups/members", Replay, run=run, steps=[step], validate=validate, group_id=group_id)
     if members:
         add_conversations(store, members)
-    return members
+    return sorted(members, key=lambda m: math.inf if m.reward is None or math.isnan(m.reward) else -m.reward)
 
 
 def same_prompt(store: Store, member: Replay, *, patience: float | None = None) -> Answers[Group]:
@@ -83,13 +84,29 @@ def same_prompt(store: Store, member: Replay, *, patience: float | None = None) 
 
 
 def passages(replay: Replay) -> list[Passage]:
-    found = [Passage(0, "prompt", replay.added_by(replay.turns[0]))] if replay.turns else []
+    found = []
     for turn in replay.turns:
+        if compressions := replay.compressions_of(turn.turn):
+            described = (f"{item.kind}: {item.summary}" if item.summary else item.kind for item in compressions)
+            found.append(Passage(turn.turn, "compression", "\n".join(described)))
+        if turn is replay.turns[0]:
+            found.append(Passage(turn.turn, "prompt", replay.added_by(turn)))
+        elif messages := new_messages(replay, turn):
+            found.append(Passage(turn.turn, "prompt", "\n".join(message.text for message in messages)))
         found.append(Passage(turn.turn, "reply", replay.said_in(turn)))
         if calls := replay.calls_of(turn.turn):
-            results = (call.delivered or call.result or call.error or "" for call in calls)
+            results = (call.preview("delivered")[0] or call.preview("result")[0] or call.error or "" for call in calls)
             found.append(Passage(turn.turn, "result", "\n".join(results)))
     return found
+
+
+def is_identical(ours: Replay, theirs: Replay) -> bool:
+    """Passages leave out the template's own tokens, and one text can have several spellings."""
+
+    def tokens(replay: Replay) -> list[tuple[object, ...]]:
+        return [(t.shared_tokens, t.new_prompt_ids, t.output_ids, t.prompt_text, t.output_text) for t in replay.turns]
+
+    return tokens(ours) == tokens(theirs)
 
 
 def divergence(ours: list[Passage], theirs: list[Passage]) -> Divergence | None:

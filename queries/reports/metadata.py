@@ -28,6 +28,7 @@ class MetadataError(ValueError):
 class Key:
     name: str
     is_number: bool
+    tool: str | None = None  # whose calls have it
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class KeyPoint:
 class _Sample:
     step: int | None
     source: str
+    tool: str | None
     metadata: str
 
 
@@ -52,7 +54,7 @@ def find_keys(store: Store, run: str, *, patience: float | None = None) -> Answe
 
     def compute(steps: list[Step]) -> set[tuple[Step, Key]]:
         return {
-            (sample.step, Key(name_key(sample.source, path), isinstance(value, int | float)))
+            (sample.step, Key(name_key(sample.source, path), isinstance(value, int | float), sample.tool))
             for sample in store.fetch("reports/metadata/samples", _Sample, run=run, steps=steps)
             for path, value in islice(_leaves(json.loads(sample.metadata), ()), KEYS_PER_RECORD)
         }
@@ -61,10 +63,13 @@ def find_keys(store: Store, run: str, *, patience: float | None = None) -> Answe
     return gather(store, run, "metadata keys", compute, steps=steps, patience=patience)
 
 
-def key_curve(store: Store, run: str, key: str, *, patience: float | None = None) -> Answers[KeyPoint]:
+def key_curve(
+    store: Store, run: str, key: str, *, tool: str | None = None, patience: float | None = None
+) -> Answers[KeyPoint]:
+    """With `tool`, a key of tool calls is read from that tool's calls alone."""
     source, pointer = parse_key(key)
     return fetch_by_step(
-        store, run, "reports/metadata/curve", KeyPoint, patience=patience, source=source, pointer=pointer
+        store, run, "reports/metadata/curve", KeyPoint, patience=patience, source=source, pointer=pointer, tool=tool
     )
 
 

@@ -4,12 +4,13 @@ import heapq
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from rollscope.queries.checks.summary import findings_of_kind
 from rollscope.queries.conversation.search import Hit, search
 from rollscope.queries.reports import metadata
+from rollscope.queries.reports.timeline import load_timeline
 from rollscope.queries.store import Store
 from rollscope.queries.store.step_cache import Answers, Step, fetch_by_step, gather, steps_of_page
 
@@ -34,10 +35,11 @@ class RolloutFilter:
     key: str | None = None  # of the metadata
     condition: str = ""  # on that key's value
     text: str | None = None
+    delayed_by: str | None = None  # the key of the activity that made it one of its step's last
 
     @property
     def reads_content(self) -> bool:
-        return bool(self.finding or self.key or self.text)
+        return bool(self.finding or self.key or self.text or self.delayed_by)
 
 
 @dataclass(frozen=True)
@@ -154,8 +156,10 @@ def _content_hits(store: Store, run: str, steps: list[Step], where: RolloutFilte
             metadata.parse_key(where.key),
             metadata.parse_condition(where.condition),
         )
-        test = {"source": source, "pointer": pointer, "operator": operator, "operand": operand}
+        test = {"source": source, "pointer": pointer, "operator": operator, "operand": operand, "tool": where.tool}
         results.append(store.fetch("reports/metadata/matches", Hit, run=run, steps=steps, **test))
+    if where.delayed_by:
+        results.append([hit for step in steps for hit in _delayed(store, run, step, where.delayed_by)])
     if where.finding:
         found = findings_of_kind(store, run, where.finding, steps).rows
         results.append([Hit(f.trajectory_id, f.turn, f.detail) for f in reversed(found) if f.trajectory_id])
@@ -165,7 +169,16 @@ def _content_hits(store: Store, run: str, steps: list[Step], where: RolloutFilte
     return {name: hit for name, hit in by_id[-1].items() if all(name in other for other in by_id)} if by_id else {}
 
 
+def _delayed(store: Store, run: str, step: Step, key: str) -> Iterator[Hit]:
+    timelines = filter(None, (load_timeline(store, run, step, validate) for validate in (False, True)))
+    for delay in (delay for timeline in timelines for delay in timeline.delays() if delay.activity.key == key):
+        for lane in delay.lanes:
+            longest = max(lane.bars_of(delay.activity), key=attrgetter("seconds"), default=None)
+            seconds = lane.seconds_by_activity.get(delay.activity, lane.start)
+            yield Hit(lane.trajectory_id, longest.turn if longest else None, f"{seconds:.1f} s in all")
+
+
 def _parameters(where: RolloutFilter, order: str, hits: dict[str, Hit]) -> dict[str, Any]:
-    handled = ("step", "finding", "key", "condition", "text")
+    handled = ("step", "finding", "key", "condition", "text", "delayed_by")
     plain = {name: value for name, value in asdict(where).items() if name not in handled}
     return plain | {"order": order, "among": list(hits) if where.reads_content else None}

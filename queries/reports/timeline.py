@@ -1,9 +1,9 @@
 """Where a step's time went, and which rollouts the others waited for. Times are seconds since the step began."""
 
-import math
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,17 @@ from rollscope.queries.reports.stuck import running_calls
 from rollscope.queries.store import Store
 
 PHASES = ("generating", "tool", "queued", "reward")  # Where spans overlap, the time goes to the first of these.
-MOST = 0.9  # The tail begins when this share of the rollouts has finished.
+
+
+class Activity(NamedTuple):
+    """What a rollout spends time on. Beside `PHASES` there are "other", the loop's own code, and "start"."""
+
+    phase: str
+    tool: str | None = None
+
+    @property
+    def key(self) -> str:
+        return self.phase if self.tool is None else f"{self.phase}:{self.tool}"
 
 
 @dataclass(frozen=True)
@@ -22,10 +32,15 @@ class Bar:
     turn: int | None
     tool: str | None
     status: str
+    context: int = 0
 
     @property
     def seconds(self) -> float:
         return self.end - self.start
+
+    @property
+    def activity(self) -> Activity:
+        return Activity(self.phase, self.tool)
 
 
 @dataclass
@@ -40,41 +55,98 @@ class Lane:
     end: float
     bars: list[Bar] = field(default_factory=list)
 
-    def seconds_by_phase(self) -> dict[str, float]:
-        """These add up to the lane's length. "other" is the loop's own work, and its waits for the event loop."""
-        edges = sorted((at, sign, bar.phase) for bar in self.bars for at, sign in ((bar.start, 1), (bar.end, -1)))
-        seconds = dict.fromkeys((*PHASES, "other"), 0.0)
-        active: Counter[str] = Counter()
-        last = self.start
-        for at, sign, phase in edges:
-            seconds[next((name for name in PHASES if active[name] > 0), "other")] += at - last
-            active[phase] += sign
+    @cached_property
+    def seconds_by_activity(self) -> dict[Activity, float]:
+        """These add up to the lane's length. Of two calls at once, the longer gets the time."""
+        ranked = sorted(self.bars, key=lambda bar: (PHASES.index(bar.phase), bar.start - bar.end))
+        activities = [*(bar.activity for bar in ranked), Activity("other")]
+        edges = sorted((at, rank) for rank, bar in enumerate(ranked) for at in (bar.start, bar.end))
+        seconds: dict[Activity, float] = defaultdict(float)
+        active, last = {len(ranked)}, self.start
+        for at, rank in edges:
+            seconds[activities[min(active)]] += at - last
+            active ^= {rank}
             last = at
-        seconds["other"] += self.end - last
-        return seconds
+        seconds[Activity("other")] += self.end - last
+        return dict(seconds)
+
+    def bars_of(self, activity: Activity) -> list[Bar]:
+        return [bar for bar in self.bars if bar.activity == activity]
+
+
+@dataclass(frozen=True)
+class Delay:
+    """The late rollouts that one activity held up most."""
+
+    activity: Activity
+    lanes: list[Lane]  # the last to finish first
+
+    @property
+    def seconds(self) -> float:
+        return sum(_spent(lane)[self.activity] for lane in self.lanes)
+
+    @property
+    def calls(self) -> int:
+        return sum(len(lane.bars_of(self.activity)) for lane in self.lanes)
 
 
 @dataclass(frozen=True)
 class Timeline:
     lanes: list[Lane]  # the last to finish first
     seconds: float
+    origin: float  # when the step began, in seconds since 1970
+
+    def awaited(self) -> list[Lane]:
+        """The rollouts that were lost, or ended nearer to the step's end than to that of its first quarter.
+
+        A fixed share such as the last tenth would miss a tail that holds more rollouts than that.
+        """
+        quartile = self.lanes[-1 - (len(self.lanes) - 1) // 4]
+        if quartile.status == "running":
+            return []
+        border = (quartile.end + self.seconds) / 2
+        return [lane for lane in self.lanes if lane.end > border or lane.status == "lost"]
 
     @property
     def tail_start(self) -> float | None:
-        """When most rollouts had finished, or None if they have not yet."""
-        lane = self.lanes[len(self.lanes) - min(math.ceil(MOST * len(self.lanes)), max(len(self.lanes) - 1, 1))]
-        return None if lane.status == "running" else lane.end
+        """When all but the awaited rollouts had finished, or None while most are running."""
+        late = {lane.trajectory_id for lane in self.awaited()}
+        others = [lane for lane in self.lanes if lane.trajectory_id not in late]
+        if any(lane.status == "running" for lane in others):
+            return None
+        return max((lane.end for lane in others), default=0.0)
 
-    def awaited(self) -> list[Lane]:
-        """The rollouts of the tail."""
-        start = self.tail_start
-        return [] if start is None else [lane for lane in self.lanes if lane.end > start]
+    def delays(self) -> list[Delay]:
+        """Each awaited rollout, under the activity in which it most exceeds the others' mean. The costliest first."""
+        late = self.awaited()
+        names = {lane.trajectory_id for lane in late}
+        others = [_spent(lane) for lane in self.lanes if lane.trajectory_id not in names]
+        usual: dict[Activity, float] = defaultdict(float)
+        for spent in others:
+            for activity, seconds in spent.items():
+                usual[activity] += seconds / len(others)
+        by_activity = defaultdict(list)
+        for lane in late:
+            excess = {activity: seconds - usual[activity] for activity, seconds in _spent(lane).items()}
+            by_activity[max(excess, key=excess.__getitem__)].append(lane)
+        return sorted((Delay(*item) for item in by_activity.items()), key=lambda delay: -delay.seconds)
+
+    def seconds_by_activity(self) -> dict[Activity, float]:
+        """Of all rollouts together, the largest first."""
+        total: dict[Activity, float] = defaultdict(float)
+        for lane in self.lanes:
+            for activity, seconds in lane.seconds_by_activity.items():
+                total[activity] += seconds
+        return dict(sorted(total.items(), key=lambda item: -item[1]))
 
     def shares(self) -> dict[str, float]:
-        """Of the time of all rollouts together."""
-        by_lane = [lane.seconds_by_phase() for lane in self.lanes]
-        seconds = {phase: sum(lane[phase] for lane in by_lane) for phase in by_lane[0]}
-        return {phase: value / (sum(seconds.values()) or 1) for phase, value in seconds.items()}
+        """By phase, of the time of all rollouts together."""
+        seconds = self.seconds_by_activity()
+        whole = sum(seconds.values()) or 1
+        return {
+            phase: sum(value for activity, value in seconds.items() if activity.phase == phase) / whole
+            for phase in (*PHASES, "other")
+        }
 
     def activity(self, moments: int) -> dict[str, list[int]]:
         """How many spans of each phase were open, at evenly spaced moments."""
@@ -97,27 +169,35 @@ def load_timeline(store: Store, run: str, step: int | None, validate: bool) -> T
     origin, follower = min(rollout["start"] for rollout in rollouts), store.runs[run]
     lanes = {}
     for rollout in rollouts:
-        now = follower.clock_of(rollout.pop("writer"))
-        start, end = rollout["start"], now if rollout["status"] == "running" else rollout["end"] or rollout["start"]
-        lanes[rollout["trajectory_id"]] = Lane(**rollout | {"start": start - origin, "end": max(start, end) - origin})
+        writer, start, end = rollout.pop("writer"), rollout["start"], rollout["end"]
+        if rollout["status"] == "running":
+            end = follower.clock_of(writer)
+        elif rollout["status"] == "lost" and writer in follower.writers:
+            end = follower.writers[writer].heard_at
+        times = {"start": start - origin, "end": max(start, end or start) - origin}
+        lanes[rollout["trajectory_id"]] = Lane(**rollout | times)
 
-    is_running = any(lane.status == "running" for lane in lanes.values())
-    queued = {call.span_id: call.queued_seconds for call in running_calls(store, run=run)} if is_running else {}
+    is_open = any(lane.status in ("running", "lost") for lane in lanes.values())
+    queued = {call.span_id: call.queued_seconds for call in running_calls(store, run=run)} if is_open else {}
     for span in store.fetch("reports/step/spans", dict, run=run, steps=[step]):
         if lane := lanes.get(span["trajectory_id"]):
             lane.bars += _bars(span, origin, lane, queued.get(span["span_id"]) or span["queued"])
-    for lane in lanes.values():  # A lost rollout has no end but its last sign of life.
+    for lane in lanes.values():  # A call can end after its worker's last heartbeat.
         lane.end = max([lane.end, *(bar.end for bar in lane.bars)])
     ordered = sorted(
         lanes.values(), key=lambda lane: (lane.status != "running", -lane.end * (lane.status != "running"), lane.start)
     )
-    return Timeline(ordered, max(lane.end for lane in ordered))
+    return Timeline(ordered, max(lane.end for lane in ordered), origin)
+
+
+def _spent(lane: Lane) -> dict[Activity, float]:
+    return lane.seconds_by_activity | {Activity("start"): lane.start}
 
 
 def _bars(span: dict[str, Any], origin: float, lane: Lane, queued: float) -> list[Bar]:
     start = max(span["start"] - origin, lane.start)
     end = max(start, lane.end if span["end"] is None else span["end"] - origin)
-    bar = Bar(span["phase"], start, end, span["turn"], span["tool"], span["status"])
+    bar = Bar(span["phase"], start, end, span["turn"], span["tool"], span["status"], span["context"])
     if queued < 0.001:
         return [bar]
     # Only the sum of a call's waits is on record, so it is drawn where most of it lies: at the start.

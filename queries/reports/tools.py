@@ -3,13 +3,14 @@
 import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
+from rollscope.queries.reports.onsets import find_onset
 from rollscope.queries.store import Store
-from rollscope.queries.store.step_cache import Answers, fetch_by_step
+from rollscope.queries.store.step_cache import Answers, Step, fetch_by_step, newest_first, steps_of_page
 
 PERCENTILES = (0.5, 0.95, 0.99)
 RESOLUTION = 10  # buckets for each factor of e, which puts a percentile of several steps within about 5%
@@ -36,6 +37,21 @@ class ErrorGroup:
     signature: str  # what their messages have in common
     count: int
     examples: list[dict[str, Any]]  # each with its trajectory_id, turn, error and arguments
+    by_step: dict[Step, int] = field(default_factory=dict)  # once several steps are combined
+    onset: int | None = None  # the step from which it became common, if it was not so from the start
+
+    @property
+    def first_step(self) -> int | None:
+        return min((step for step in self.by_step if step is not None), default=None)
+
+
+@dataclass(frozen=True)
+class FailedCall:
+    step: int | None
+    trajectory_id: str
+    turn: int | None
+    error: str | None
+    arguments: str | None
 
 
 def tool_stats(store: Store, run: str, *, patience: float | None = None) -> Answers[ToolStats]:
@@ -54,17 +70,35 @@ def combine_stats(stats: Iterable[ToolStats]) -> list[ToolStats]:
     return sorted((_combine(rows) for rows in by_tool.values()), key=lambda row: -row.calls)
 
 
-def combine_errors(groups: Iterable[ErrorGroup]) -> list[ErrorGroup]:
-    """From the oldest step to the newest, whose examples are kept. The commonest comes first."""
-    combined: dict[tuple[object, ...], ErrorGroup] = {}
+def combine_tools(stats: Iterable[ToolStats]) -> list[ToolStats]:
+    """One for each step, of all its tools together."""
+    by_step = defaultdict(list)
+    for row in stats:
+        by_step[row.step].append(row)
+    return [replace(_combine(rows), step=step) for step, rows in by_step.items()]
+
+
+def combine_errors(groups: Iterable[ErrorGroup], steps: Sequence[int] = ()) -> list[ErrorGroup]:
+    """Takes them from the oldest step to the newest. Those that began within `steps` come first, then the commonest."""
+    alike = defaultdict(list)
     for group in groups:
-        key = group.tool, group.status, group.signature
-        if known := combined.get(key):
-            group = replace(
-                group, count=group.count + known.count, examples=(group.examples + known.examples)[:EXAMPLES]
-            )
-        combined[key] = group
-    return sorted(combined.values(), key=lambda group: -group.count)
+        alike[group.tool, group.status, group.signature].append(group)
+    combined = []
+    for members in alike.values():
+        by_step = {group.step: group.count for group in members}
+        examples = [example for group in members[::-1][:EXAMPLES] for example in group.examples][:EXAMPLES]
+        onset = find_onset({step: count for step, count in by_step.items() if step is not None}, steps)
+        count = sum(by_step.values())
+        combined.append(replace(members[-1], count=count, examples=examples, by_step=by_step, onset=onset))
+    return sorted(combined, key=lambda group: (group.onset is None, -group.count))
+
+
+def calls_of_error(store: Store, run: str, group: ErrorGroup, *, offset: int, limit: int) -> list[FailedCall]:
+    """A page of the calls behind a combined group, the newest first. Only the steps of that page are read."""
+    steps, offset = steps_of_page({step: group.by_step[step] for step in newest_first(group.by_step)}, offset, limit)
+    cause = {"tool": group.tool, "status": group.status, "signature": group.signature}
+    query = "reports/tools/calls_of_error"
+    return store.fetch(query, FailedCall, run=run, steps=steps, offset=offset, limit=limit, **cause)
 
 
 def _combine(rows: list[ToolStats]) -> ToolStats:

@@ -92,13 +92,17 @@ def test_stuck_exits_1_with_the_call_and_0_without(hostile_run):
         ({"run.json": '{"rollscope_form'}, "is damaged"),
     ],
 )
-def test_a_directory_that_cannot_be_read_exits_2(tmp_path, command, files, message):
+def test_a_directory_that_cannot_be_read_exits_2(tmp_path, monkeypatch, command, files, message):
+    monkeypatch.setattr("rollscope.dashboard.server.serve", lambda *arguments: print("serving"))
     directory = tmp_path / "given"
     if files is not None:
         directory.mkdir()
         for name, content in files.items():
             (directory / name).write_text(content)
     result = invoke(command[0], directory, *command[1:])
+    if command == ["ui"] and message not in ("Upgrade rollscope", "is damaged"):  # It waits for the first run.
+        assert (result.exit_code, result.stdout) == (0, "serving\n")
+        return
     assert result.exit_code == 2
     assert message in result.stderr
     assert str(directory) in result.stderr

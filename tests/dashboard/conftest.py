@@ -5,6 +5,7 @@ from PIL import Image
 
 from rollscope.queries import Store
 from rollscope.tracer import Recorder
+from support.browser import needs_browser, new_context, open_browser
 from support.episodes import TOKENIZER, Episode
 
 STEPS = 20
@@ -13,6 +14,25 @@ STEPS = 20
 @pytest.fixture
 def recorder(run):
     return Recorder(run, tokenizer=TOKENIZER, stuck_after=1)
+
+
+@pytest.fixture(scope="module")
+def browser_context():
+    """For a module only, because Playwright's event loop must be gone before any async test starts its own."""
+    needs_browser()
+    with open_browser() as browser:
+        yield new_context(browser)
+
+
+@pytest.fixture
+def page(browser_context):
+    """One on which nothing may go wrong, in Python or in JavaScript."""
+    errors = []
+    with browser_context.new_page() as page:
+        page.on("pageerror", lambda error: errors.append(error.stack))
+        yield page
+        assert errors == []
+        assert page.get_by_test_id("stException").count() == 0
 
 
 @pytest.fixture(scope="session")

@@ -50,6 +50,13 @@ def test_the_gate_keeps_out_other_names_other_sites_and_sockets_without_the_toke
         pass
 
 
+@pytest.mark.parametrize("typed", ["a+b/c%2Fd+0123456789==", "a%2Bb%2Fc%252Fd%2B0123456789%3D%3D"])
+def test_a_token_works_as_it_is_pasted_and_when_it_is_encoded(typed):
+    guarded = TestClient(Gate(PlainTextResponse("in"), "a+b/c%2Fd+0123456789==", None))
+    assert guarded.get(f"/?access_token={typed[:-1]}").status_code == 401
+    assert guarded.get(f"/?step=1&access_token={typed}").text == "in"
+
+
 @pytest.mark.long
 def test_a_token_is_given_once_and_leaves_the_address(sample, page):
     with dashboard(sample.directory, env=os.environ | {"ROLLSCOPE_UI_TOKEN": TOKEN}) as url:

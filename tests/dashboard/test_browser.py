@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from rollscope.tracer import Recorder
-from support.browser import click_point, dashboard, go
+from support.browser import choose, click_point, dashboard, go, navigate
 from support.episodes import TOKENIZER, Episode
 
 PAGES = ("", "step", "groups", "rollouts", "replay", "tokens", "findings", "tools", "sql")
@@ -24,28 +24,13 @@ def site(sample):
 
 
 @pytest.fixture
-def live(recorder, run):
+def live(run):
     with dashboard(run.parent.parent) as url:
         yield url
 
 
-@pytest.fixture
-def page(page):
-    """One on which nothing may go wrong, in Python or in JavaScript."""
-    errors = []
-    page.on("pageerror", lambda error: errors.append(error.stack))
-    yield page
-    assert errors == []
-    assert page.get_by_test_id("stException").count() == 0
-
-
 def title(page):
     return page.locator(".heading h1")
-
-
-def choose(page, label, option):
-    page.get_by_role("combobox", name=label, exact=True).click()
-    page.get_by_role("option", name=option, exact=True).click()
 
 
 @pytest.mark.parametrize("reloads", [False, pytest.param(True, marks=pytest.mark.long)])
@@ -60,7 +45,7 @@ def test_the_path_from_a_curve_to_a_token(page, site, sample, reloads):
     click_point(page, "Mean reward", step=7)
     arrive(title(page), "Step 7")
     expect(page.locator(".lanes .lane:not(.axis)")).to_have_count(2)
-    page.get_by_test_id("stTopNavLink").filter(has_text="Groups").click()
+    navigate(page, "Rollouts", "Groups")
     arrive(page.locator(".heading"), "Step 7Groups")
     page.get_by_role("link", name="group-7").click()
     arrive(page.locator("mark.parting"), "Chile")
@@ -136,6 +121,7 @@ def test_filters_overlays_and_stale_links(page, site, sample):
 
     go(page, f"?run={sample.run}")
     choose(page, "Overlay", "quiz/baseline")
+    page.keyboard.press("Escape")
     expect(page.locator(".js-plotly-plot").first.locator(".legendtext")).to_have_text(["main", "baseline"])
     go(page, "tools?key=tool.hits")
     expect(page.locator(".js-plotly-plot", has_text="tool.hits")).to_contain_text("highest")
@@ -168,8 +154,12 @@ def test_sql_runs_refuses_and_downloads_no_formula(page, site):
     assert list(csv.reader(download.value.path().read_text().splitlines())) == [["'@x", "'-1"], ["'=1+1", "-1"]]
 
 
-def test_a_live_run_from_empty_to_stuck_to_deleted(page, live, recorder, run):
+def test_a_live_run_from_missing_to_stuck_to_deleted(page, live, run):
     page.goto(live)
+    expect(page.locator(".empty")).to_contain_text(
+        re.compile("Waiting for the first run.*agent_loop_manager_class", re.S)
+    )
+    recorder = Recorder(run, tokenizer=TOKENIZER, stuck_after=1)
     expect(page.get_by_text("No call is stuck")).to_be_visible()
     go(page, "replay")
     expect(page.get_by_text("No rollout has started yet")).to_be_visible()
@@ -180,11 +170,11 @@ def test_a_live_run_from_empty_to_stuck_to_deleted(page, live, recorder, run):
     with episode.trajectory.tool_call("search", {"q": "lakes"}):
         for address in PAGES[::-1]:
             go(page, address)
-            expect(page.get_by_text("1 stuck call")).to_be_visible()
+            expect(page.get_by_text("Stuck in project/experiment: 1 call")).to_be_visible()
         expect(page.locator(".stuck")).to_contain_text('{"q":"lakes"}')
         page.get_by_role("link", name="Step 1").click()
         expect(page.locator(".track [data-phase=tool][data-status=running]")).to_be_visible()
-    expect(page.get_by_text("1 stuck call")).to_be_hidden()
+    expect(page.get_by_text("Stuck in project/experiment: 1 call")).to_be_hidden()
 
     # New rollouts come in above a row that is selected, has marked text and is scrolled to.
     for _ in range(25):
@@ -211,7 +201,7 @@ def test_a_live_run_from_empty_to_stuck_to_deleted(page, live, recorder, run):
     expect(page.get_by_text("3 x something was dropped")).to_be_visible()
     recorder.close()
     shutil.rmtree(run)
-    expect(page.get_by_text("The runs cannot be read")).to_be_visible()
+    expect(page.get_by_text("Waiting for the first run")).to_be_visible()
 
 
 @pytest.mark.long

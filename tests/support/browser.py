@@ -20,18 +20,28 @@ def find_chromium():
 
 
 @contextmanager
-def open_page(**options):
+def open_browser():
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=find_chromium(), args=QUIET_FLAGS)
         try:
-            opened = browser.new_page(**{"viewport": {"width": 1366, "height": 900}, **options})
-            opened.set_default_timeout(PATIENCE * 1000)
-            yield opened
+            yield browser
         finally:
             browser.close()
+
+
+def new_context(browser, **options):
+    context = browser.new_context(**{"viewport": {"width": 1366, "height": 900}, **options})
+    context.set_default_timeout(PATIENCE * 1000)
+    return context
+
+
+@contextmanager
+def open_page(**options):
+    with open_browser() as browser:
+        yield new_context(browser, **options).new_page()
 
 
 def needs_browser():
@@ -66,6 +76,16 @@ def go(page, address):
     page.evaluate(
         "to => { history.pushState({}, '', to); dispatchEvent(new PopStateEvent('popstate')) }", f"./{address}"
     )
+
+
+def navigate(page, *names):
+    for name in names:
+        page.locator(".navigation").get_by_role("link", name=name, exact=True).click()
+
+
+def choose(page, label, option):
+    page.get_by_role("combobox", name=label, exact=True).click()
+    page.get_by_role("option", name=option, exact=True).click()
 
 
 def click_point(page, chart, *, step):

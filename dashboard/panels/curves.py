@@ -1,0 +1,104 @@
+"""The overview's charts, for one run or several."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from operator import attrgetter
+
+from rollscope.dashboard.data import LONG_PATIENCE, PATIENCE
+from rollscope.dashboard.panels import charts, jobs, live
+from rollscope.dashboard.panels.charts import Chart
+from rollscope.dashboard.ui import components, formatting
+from rollscope.dashboard.ui.elements import Content
+from rollscope.queries import Store
+from rollscope.queries.reports import overview
+from rollscope.queries.reports.overview import RewardComponent, StepPoint
+
+SHOWN_COMPONENTS = 8
+SHOWN_PARTIAL = 3
+CURVES = {
+    "reward": ("Mean reward", ""),
+    "turns": ("Turns per rollout", ""),
+    "output_tokens": ("Generated tokens per rollout", ""),
+    "failed_call_share": ("Failed tool calls", "%"),
+    "compressions": ("Compressions per rollout", ""),
+    "longest_context": ("Peak context tokens per rollout", ""),
+    "seconds": ("Time for a step's rollouts", "s"),
+}
+_END_COLOURS = {
+    "answered": charts.BLUE,
+    "env_done": charts.GREEN,
+    "error": charts.RED,
+    "max_turns": charts.AMBER,
+    "response_length": charts.VIOLET,
+}
+
+
+def draw(runs: Mapping[str, Store]) -> Content:
+    """The first run is the page's own, whose restarts are marked."""
+    run, store = next(iter(runs.items()))
+    found = {name: overview.curves_so_far(own, name, LONG_PATIENCE) for name, own in runs.items()}
+    live.redraw_while(not all(answers.is_final for answers in found.values()))
+    points = {name: [point for point in answers.rows if not point.is_partial] for name, answers in found.items()}
+    if not any(points.values()):
+        return None
+    parts = {name: _reward_parts(own, name, points[name]) for name, own in runs.items()}
+    reward, *rest = [
+        Chart(title, charts.by_run(points, attrgetter(field)), unit) for field, (title, unit) in CURVES.items()
+    ]
+    hint = "Finished steps, with validation dotted. Click a point to open its step. Drag to zoom."
+    if len(runs) == 1:
+        shown = [reward, _components(run, parts[run]), _end_reasons(run, points[run]), *rest]
+    else:
+        shown = [reward, *rest, *_components_by_run(parts), *_end_reasons_by_run(points)]
+    marks, partial = jobs.marks(store, run), [point for point in found[run].rows if point.is_partial]
+    names = ", ".join(formatting.step_name(point.step, point.validate).lower() for point in partial[-SHOWN_PARTIAL:])
+    left_out = bool(partial) and f" Left out as partial: {'…, ' * (len(partial) > SHOWN_PARTIAL)}{names}."
+    grid = charts.grid([replace(chart, marks=marks) for chart in shown])
+    return components.section("By step", grid, note=[hint, left_out])
+
+
+def _reward_parts(store: Store, run: str, finished: list[StepPoint]) -> list[RewardComponent]:
+    found, steps = overview.reward_components(store, run, patience=PATIENCE), {(p.step, p.validate) for p in finished}
+    live.redraw_while(not found.is_final)
+    return [point for point in found.rows if (point.step, point.validate) in steps]
+
+
+def _components(run: str, points: list[RewardComponent]) -> Chart:
+    names = sorted({point.name for point in points})[:SHOWN_COMPONENTS]
+    lines = [
+        line
+        for name, colour in zip(names, charts.PALETTE, strict=False)
+        for line in charts.series(run, name, colour, [p for p in points if p.name == name], attrgetter("mean"))
+    ]
+    return Chart("Reward components", tuple(lines))
+
+
+def _components_by_run(points: Mapping[str, list[RewardComponent]]) -> list[Chart]:
+    def chart(name: str) -> Chart:
+        named = {run: [point for point in own if point.name == name] for run, own in points.items()}
+        return Chart(f"Reward component: {name}", charts.by_run(named, attrgetter("mean")))
+
+    return list(map(chart, sorted({point.name for own in points.values() for point in own})[:SHOWN_COMPONENTS]))
+
+
+def _share_of(reason: str) -> Callable[[StepPoint], float]:
+    return lambda point: point.end_reasons.get(reason, 0) / point.rollouts
+
+
+def _end_reasons(run: str, points: list[StepPoint]) -> Chart:
+    training = [point for point in points if not point.validate]
+    spare = itertools.cycle(colour for colour in charts.PALETTE if colour not in _END_COLOURS.values())
+    lines: list[charts.Series] = []
+    for reason in sorted({reason for point in training for reason in point.end_reasons}):
+        colour = _END_COLOURS.get(reason) or next(spare)
+        lines += charts.series(run, formatting.label(reason), colour, training, _share_of(reason))
+    return Chart("How training rollouts ended", tuple(lines), "%", is_stacked=True)
+
+
+def _end_reasons_by_run(points: Mapping[str, list[StepPoint]]) -> list[Chart]:
+    reasons = sorted({reason for own in points.values() for point in own for reason in point.end_reasons})
+    return [
+        Chart(f"Ended: {formatting.label(reason)}", charts.by_run(points, _share_of(reason)), "%")
+        for reason in reasons[:SHOWN_COMPONENTS]
+    ]

@@ -1,0 +1,71 @@
+"""A run's restarts: marks on its curves, what changed in the config, and the way to an abandoned attempt."""
+
+from rollscope.dashboard.panels.charts import Mark
+from rollscope.dashboard.ui import components, formatting, url_state
+from rollscope.dashboard.ui.elements import Content, Element, el
+from rollscope.queries import Store
+from rollscope.queries.reports.jobs import JobReport, jobs_of
+
+SHOWN_CHANGES = 4
+LABELLED_RESTARTS = 6  # More labels than these would cover each other.
+
+
+def marks(store: Store, run: str) -> tuple[Mark, ...]:
+    restarts = [job for job in jobs_of(store, run) if job.is_restart and store.line == "surviving"]
+    return tuple(
+        Mark(
+            job.first_step - 0.5,
+            f"job {job.job}" if len(restarts) <= LABELLED_RESTARTS else "↻",
+            (f"Job {job.job} began at step {job.first_step}", *_changes(job)[: SHOWN_CHANGES * 2]),
+        )
+        for job in restarts
+        if job.first_step is not None
+    )
+
+
+def table(store: Store, run: str) -> Content:
+    """Nothing for a run that was never restarted."""
+    jobs = [job for job in jobs_of(store, run) if job.first_step is not None or job.is_restart]
+
+    def row(job: JobReport) -> Element:
+        changes = [el(".mono" if job.config_changes else ".muted", change) for change in _changes(job)]
+        rest = changes[SHOWN_CHANGES:]
+        abandoned = bool(job.superseded_steps) and components.link(
+            f"{_span(job.superseded_steps[0], job.superseded_steps[-1])}: open this attempt",
+            url_state.address("", run=run, job=job.job),
+        )
+        return components.row(
+            el("span.nowrap", f"Job {job.job}"),
+            el("span.nowrap", _span(job.first_step, job.last_step)),
+            el("span.nowrap", abandoned),
+            el(".wide", changes[:SHOWN_CHANGES], bool(rest) and components.details(f"{len(rest):,} more", rest)),
+            key=job.job,
+        )
+
+    rows = components.table(["Job", "Steps", "Abandoned", "Config, against the job before"], map(row, jobs))
+    note = "Every page follows the line of training that survived."
+    return any(job.is_restart for job in jobs) and components.section("Jobs", el(".scrolls", rows), note=note)
+
+
+def attempt_notice(store: Store, run: str) -> Content:
+    if not isinstance(store.line, int):
+        return None
+    steps = next((job.superseded_steps for job in jobs_of(store, run) if job.job == store.line), [])
+    return components.notice(
+        "warning",
+        f"This is job {store.line} alone.",
+        bool(steps) and f"A later job went back, and abandoned its work from step {steps[0]} on.",
+        components.link("Back to the training that survived", url_state.address("", run=run, job="")),
+    )
+
+
+def _changes(job: JobReport) -> list[str]:
+    if not job.is_restart:
+        return []
+    if job.config_changes is None:
+        return ["The configs are not on record"]
+    return list(map(str, job.config_changes)) or ["No change"]
+
+
+def _span(first: int | None, last: int | None) -> str:
+    return formatting.MISSING if first is None else str(first) if first == last else f"{first} to {last}"

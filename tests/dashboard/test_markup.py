@@ -1,0 +1,85 @@
+"""Recorded text and names, as a page shows them."""
+
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollscope.dashboard.ui import components, formatting, markup
+from rollscope.dashboard.ui.markup import Piece
+from rollscope.queries.conversation.search import Query
+
+ESCAPES = [
+    "\x1b[31m",
+    "\x1b[0m",
+    "\x1b[m",
+    "\x1b[1;38;5;2m",
+    "\x1b[38;2;1;31;3m",
+    "\x1b[2K",
+    "\x1b]0;title\x07",
+    "\x1b(B",
+]
+
+
+def text_of(element):
+    if isinstance(element, str):
+        return element
+    return "" if element.tag == "button" else "".join(map(text_of, element.children))
+
+
+@given(
+    st.lists(st.sampled_from(ESCAPES) | st.text("ab \n[m;3", max_size=60), max_size=40),
+    st.sampled_from(["a", "b a", "a*"]),
+)
+def test_only_the_escape_sequences_are_dropped(parts, sought):
+    visible = "".join(part for part in parts if part not in ESCAPES)
+    assert text_of(components.text("".join(parts), width=10)) == visible
+    pieces = markup.pieces("".join(parts), Query(sought, regex=True))
+    assert markup.plain(pieces) == visible
+    assert markup.plain(piece for piece in pieces if piece.is_match) == "".join(re.findall(sought, visible))
+
+
+def test_colours_last_until_they_are_reset_and_a_match_crosses_them():
+    assert markup.pieces("\x1b[1;32mPASS\x1b[39mED\x1b[0m \x1b[48;5;31mx", Query("se")) == [
+        Piece("PAS", ".ansi-bold.ansi-green"),
+        Piece("S", ".ansi-bold.ansi-green", True),
+        Piece("E", ".ansi-bold", True),
+        Piece("D", ".ansi-bold"),
+        Piece(" "),
+        Piece("x"),
+    ]
+
+
+def test_a_huge_result_keeps_its_start_and_its_end():
+    shown = text_of(components.text("first\n" + "line\n" * 10**6 + "last"))
+    assert (shown[:5], shown[-4:], "more characters" in shown) == ("first", "last", True)
+    assert len(shown) < 2 * components.LONGEST_TEXT
+
+
+def test_code_in_json_is_unescaped_and_other_values_stay_as_written():
+    source = '{"edits": [{"new": "if x:\\n    y()"}], "ratio": 1.50, "tags": ["a"]}'
+    fields = [text_of(child) for child in components.structured(source).children]
+    assert fields == ["edits.0.new", "if x:\n    y()", "ratio", "1.50", "tags", '["a"]']
+    for other in ('{"q": "x"}', 'print("a\\nb")', '{"cut": "a\\nb', json.dumps("\ud800\n"), "[" * 5000 + "\\n"):
+        assert text_of(components.structured(other)) == other
+
+
+@pytest.mark.parametrize(
+    ("names", "short"),
+    [
+        (["a/grpo", "b/grpo"], ["a", "b"]),
+        (["p/qwen_grpo_lr1e-6_seed1", "p/qwen_grpo_lr1e-6_seed2"], ["seed1", "seed2"]),
+        (["p/grpo", "p/grpo_long"], ["grpo", "grpo_long"]),
+        (["p/run_1", "p/run_2", "p/run_10"], ["run_1", "run_2", "run_10"]),
+        (["1/2", "1/3"], ["1/2", "1/3"]),
+    ],
+)
+def test_runs_are_named_by_their_differing_part(names, short):
+    assert formatting.distinguish(names) == short
+
+
+@given(st.lists(st.text("ab1/_", min_size=1, max_size=8), min_size=1, max_size=4, unique=True))
+def test_no_two_runs_share_a_name(names):
+    assert len(set(formatting.distinguish(names))) == len(names)
