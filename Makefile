@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-long test-versions test-outside test-agents lint benchmark screenshots
+.PHONY: demo test test-quick test-long test-versions test-lower-bounds test-outside test-agents lint benchmark screenshots
 
 demo: .venv/.demo
 	$(BIN)/rollscope demo $(ARGS)
@@ -18,6 +18,9 @@ test-long: .venv/.dev
 
 test-versions: .venv/.dev
 	$(BIN)/python tests/versions/run.py $(ARGS)
+
+test-lower-bounds: | $(BIN)/python
+	$(BIN)/python tests/versions/lower_bounds.py $(ARGS)
 
 # MCP servers that others wrote. They need npm, and each pins its own version of the MCP SDK.
 test-outside: .venv/.dev .venv/outside/.installed

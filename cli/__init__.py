@@ -11,6 +11,7 @@ from rollscope.cli.common import BadInput
 from rollscope.integrations.errors import ConfigError
 from rollscope.integrations.version import VERSION
 from rollscope.queries import QueryError, RunError
+from rollscope.tracer.text import is_unicode, storable
 
 # A trailing underscore lets a module be named after a keyword.
 _MODULES = {module.name.removesuffix("_"): module.name for module in pkgutil.iter_modules(commands.__path__)}
@@ -29,6 +30,13 @@ class _LazyGroup(click.Group):
             return None
         command: click.Command = getattr(importlib.import_module(f"{commands.__name__}.{name}"), name)
         return command
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if unreadable := [
+            text for text in args if not is_unicode(text)
+        ]:  # DuckDB takes neither such a path nor a query.
+            raise BadInput(f"The argument {storable(unreadable[0])} is not UTF-8. Check the terminal's encoding.")
+        return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         """Turns every command's errors about its input into a message and exit status 2."""

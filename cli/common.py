@@ -7,7 +7,17 @@ import click
 from rollscope.queries import RunError, Store
 from rollscope.tracer.text import printable
 
-directory_argument = click.argument("directory", metavar="DIR", type=click.Path(path_type=Path, readable=False))
+
+def _check_home(context: click.Context, argument: click.Parameter, directory: Path) -> Path:
+    try:
+        return directory.expanduser()
+    except RuntimeError:
+        raise click.BadParameter(f"There is no user with the home directory {directory.parts[0]}.") from None
+
+
+directory_argument = click.argument(
+    "directory", metavar="DIR", type=click.Path(path_type=Path, readable=False), callback=_check_home
+)
 
 
 def _check_seconds(context: click.Context, option: click.Parameter, seconds: float | None) -> float | None:

@@ -1,5 +1,6 @@
 """Reads an `mcpServers` file, whichever MCP client it was written for."""
 
+import difflib
 import json
 import os
 import re
@@ -23,6 +24,10 @@ _TRANSPORTS: dict[str, Transport] = {
     "streamable_http": "http",
     "streamablehttp": "http",
 }
+_KEYS = {
+    "args", "auth", "auth_token", "command", "cwd", "disabled", "enabled", "env", "headers", "httpUrl", "oauth",
+    "serverUrl", "transport", "type", "url",
+}  # fmt: skip
 _ORDINARY_HEADERS = {"accept", "accept-encoding", "accept-language", "content-type", "host", "origin", "user-agent"}
 _PLAIN_WORDS = re.compile(r"[a-z_]{1,15}([ ,]+[a-z_]{1,15})*", re.IGNORECASE)
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
@@ -102,7 +107,7 @@ def _first_repeat(keys: Iterable[str]) -> str | None:
 
 
 def _is_disabled(entry: dict[str, Any]) -> bool:
-    return entry.get("disabled") is True or entry.get("enabled") is False
+    return str(entry.get("disabled")).lower() in ("true", "1") or str(entry.get("enabled")).lower() in ("false", "0")
 
 
 class _Entry:
@@ -111,6 +116,9 @@ class _Entry:
         self._credentials = Credentials()
 
     def server(self) -> Server:
+        for key in self._settings.keys() - _KEYS:  # Other clients have keys of their own, so only a slip is refused.
+            if meant := difflib.get_close_matches(key.strip().lower(), _KEYS, n=1, cutoff=0.85):
+                raise self._error(f".{key}", f'is not a setting. Did you mean "{meant[0]}"?')
         url = self._text("url") or self._text("serverUrl") or self._text("httpUrl")
         command = self._text("command")
         if bool(url) == bool(command):

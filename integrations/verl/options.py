@@ -180,7 +180,7 @@ def pin_directory(config: DictConfig) -> None:
 
 def _absolute(path: str) -> Path:
     """A path inside Ray's copy of the working directory moves to the same place below the home directory."""
-    absolute = str(Path(path).expanduser().absolute())
+    absolute = str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111 (Path raises for an unknown user)
     temporary = _RAY_WORKING_DIR.match(absolute)
     return Path.home() / absolute[temporary.end() :] if temporary else Path(absolute)
 

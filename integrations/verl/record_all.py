@@ -27,3 +27,10 @@ def _hook_every_manager(module: Any) -> None:
             f"Upgrade rollscope, or install one of verl {', '.join(versions.TESTED)}."
         )
     wrap_family(module.AgentLoopManager, _init_agent_loop_workers=_start_workers)
+
+
+@wrapt.when_imported("verl.experimental.separation.ray_trainer")
+def _hook_the_separate_trainer(_: Any) -> None:
+    from rollscope.integrations.verl.trainer.separate_actor import join_at_first_timer
+
+    join_at_first_timer()

@@ -20,7 +20,7 @@ from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parents[2]
 ENVIRONMENTS = ROOT / ".versions_cache"
-VLLM_OF_VERL = {"0.7.1": "0.12.0", "0.8.0": "0.12.0", "0.9.1": "0.24.0"}
+VLLM_OF_VERL = {"0.7.1": "0.12.0", "0.8.0": "0.12.0", "0.9.0": "0.24.0", "0.9.1": "0.24.0"}
 WITH_NUMPY_1 = ("0.7.1", "0.8.0")
 CONTRACT_TESTS = [
     "tests/versions",
@@ -29,6 +29,7 @@ CONTRACT_TESTS = [
     "tests/integrations/vllm",
     "tests/integrations/verl/test_formats.py",
     "tests/integrations/verl/test_mcp_in_verl.py",
+    "tests/integrations/verl/test_mcp_schemas.py",
     "tests/integrations/verl/test_worker.py",
 ]
 # What vLLM's API server does not import, or what the dev environment has in a build for the CPU.

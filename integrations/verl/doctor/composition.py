@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -29,7 +30,7 @@ _TRAINER = Path(verl.__file__).parent / "trainer"
 # verl makes dataclasses of these, which refuse a key that they do not know. Elsewhere such a key is just never read.
 _STRICT = ("actor_rollout_ref.", "critic.")
 # Sections that take any key, behind a plus.
-_OPEN = (".engine_kwargs.", ".override_config.", "ray_kwargs.ray_init.", "_kwargs.", "rollscope.")
+_OPEN = re.compile(r"(_kwargs|\.override_\w*config|ray_kwargs\.ray_init|^rollscope)\.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,16 +123,18 @@ def _apply(item: Any, config: DictConfig, known: dict[str, bool], report: Report
         elif not str(error).startswith("Could not override"):
             report.add("error", "overrides", f"{item.input_line}: {first_cause(error)}")
             return
-        elif key in known or any(part in key for part in _OPEN):
+        elif key in known or _OPEN.search(key):
             meant, message, fix = key, f"{key} is not in verl's YAML, so it needs a plus.", f"+{item.input_line}"
-        elif meant := _nearest(key, known, cutoff=0.6):
+        elif meant := _nearest(key, known, cutoff=0.8):
             message, fix = f"{key} does not exist. The nearest key is {meant}.", setting(meant, value, known)
-        else:
-            report.add("error", "overrides", f"{key} does not exist. If it is your own, add a plus.", f"+{key}={value}")
+        else:  # Often a key that another release had. A fix that set a merely similar one would do harm.
+            similar = _nearest(key, known, cutoff=0.6)
+            hint = f" The nearest key is {similar}." if similar else ""
+            message = f"{key} does not exist in this verl.{hint} Remove it, or add a plus if your own code reads it."
+            report.add("error", "overrides", message)
             return
         report.add("error", "overrides", message, fix)
-        if meant == key or _nearest(key, known, cutoff=0.8):
-            OmegaConf.update(config, meant, item.value(), force_add=True)
+        OmegaConf.update(config, meant, item.value(), force_add=True)
 
 
 def _check_interpolations(config: DictConfig, defaults: dict[str, Any], report: Report) -> None:
@@ -150,7 +153,7 @@ def _check_interpolations(config: DictConfig, defaults: dict[str, Any], report: 
 
 def is_open(key: str) -> bool:
     """Whether it lies in a section that verl passes on whole."""
-    return any(part in f"{key}." for part in _OPEN)
+    return bool(_OPEN.search(f"{key}."))
 
 
 def nearest_sibling(key: str, known: dict[str, bool]) -> str:
@@ -217,9 +220,11 @@ def flatten(container: Any) -> dict[str, Any]:
 
 def _nearest(key: str, known: dict[str, bool], cutoff: float) -> str:
     """The last part has to be alike. Among keys for which it is, the whole path decides."""
-    name = key.rpartition(".")[2]
-    names = difflib.get_close_matches(name, {other.rpartition(".")[2] for other in known}, n=5, cutoff=cutoff)
-    candidates = [other for other in known if other.rpartition(".")[2] in names and not other.endswith("_target_")]
+    name, leaves = key.rpartition(".")[2], known.keys() - {other.rpartition(".")[0] for other in known}
+    names = difflib.get_close_matches(name, {other.rpartition(".")[2] for other in leaves}, n=5, cutoff=cutoff)
+    candidates = [
+        other for other in sorted(leaves) if other.rpartition(".")[2] in names and not other.endswith("_target_")
+    ]
 
     def likeness(other: str) -> float:
         ratios = [difflib.SequenceMatcher(None, a, b).ratio() for a, b in ((key, other), (name, other.split(".")[-1]))]

@@ -1,6 +1,7 @@
 """The datasets, read with Arrow. verl's own class would write a cache, and may tokenise every row."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -58,7 +59,7 @@ def read_rows(config: DictConfig, key: str, report: Report) -> Rows | None:
         if "://" in name:
             report.add("unchecked", "data", f"{name} is not a local file.")
             return None
-        paths = [name] if Path(name).is_file() else sorted(glob(str(Path(name).expanduser())))  # noqa: PTH207
+        paths = [name] if Path(name).is_file() else sorted(glob(os.path.expanduser(name)))  # noqa: PTH111, PTH207
         if not paths:
             report.add("error", "data", f"{key} names {name}, which does not exist.", fix)
             return None

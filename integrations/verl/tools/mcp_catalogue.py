@@ -1,6 +1,7 @@
 """The tools that an MCP entry's servers offer. A process asks each server once, and its tools share one client."""
 
 import functools
+import os
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -34,7 +35,7 @@ def servers_of(config: Mapping[str, Any], where: str) -> list[Server]:
     path = config.get("mcp_servers_config_path")
     if not path or not isinstance(path, str | Path):
         raise ConfigError(f"{where}: mcp_servers_config_path is missing. Set it to the path of an mcpServers file.")
-    return load_servers(Path(path).expanduser().absolute())
+    return load_servers(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111 (Path raises for an unknown user)
 
 
 def find_tools(

@@ -20,6 +20,7 @@ def settle_reward_keys(config: DictConfig, entry: EntryPoint, report: Report) ->
     given = [key for key, value in _leaves({name: config.get(name) for name in SECTIONS}).items() if value is not None]
     if not given:
         return
+    named = ", ".join(given) if len(given) <= 3 else f"{', '.join(given[:2])} and {len(given) - 2} more such keys"
     migrated = migrate_legacy_reward_impl(copy.deepcopy(config))
     if entry.calls("migrate_legacy_reward_impl"):
         config.reward = migrated.reward
@@ -31,7 +32,7 @@ def settle_reward_keys(config: DictConfig, entry: EntryPoint, report: Report) ->
     report.add(
         "error" if is_serious else "warning",
         "reward",
-        f"This verl's {entry.module} ignores {', '.join(given)}. It reads the reward's settings only under `reward.`"
+        f"This verl's {entry.module} ignores {named}. It reads the reward's settings only under `reward.`"
         + (", so the job would get another reward than you meant." if is_serious else "."),
         *(override(key if key in before else f"+{key}", value) for key, value in meant.items()),
     )

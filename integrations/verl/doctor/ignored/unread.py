@@ -22,12 +22,10 @@ def check_unread(composed: Composed, chosen: Collection[str], entry: EntryPoint,
     """`chosen` are the keys of the overrides."""
     config, known = composed.config, composed.known
     values = flatten(OmegaConf.to_container(config))
-    added = values.keys() - known.keys()
-    candidates = sorted(
-        key
-        for key in added | (values.keys() & chosen)
-        if not (is_open(key) or key.startswith(SECTIONS) or isinstance(values[key], dict))
-    )
+    # A section that is new or was empty is judged by its own name, as whatever reads it may pass it on whole.
+    sections = {key.rpartition(".")[0] for key in known}
+    added = {key for key in values.keys() - known.keys() if key.rpartition(".")[0] in sections}
+    candidates = sorted(key for key in added | (values.keys() & known.keys() & set(chosen)) if _is_judged(key))
     used = _names_used(config, entry)
     slips = {key: meant for key in candidates if key in added and (meant := nearest_sibling(key, known))}
     unread = [key for key in candidates if key in slips or key.rpartition(".")[2] not in used]
@@ -39,6 +37,10 @@ def check_unread(composed: Composed, chosen: Collection[str], entry: EntryPoint,
             f"This verl never reads {', '.join(unread)}. Only code of your own could.{guesses}",
             *(setting(meant, values[key], known) for key, meant in slips.items()),
         )
+
+
+def _is_judged(key: str) -> bool:
+    return not (is_open(key) or key.startswith(SECTIONS))
 
 
 def _names_used(config: DictConfig, entry: EntryPoint) -> set[str]:
