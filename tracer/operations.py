@@ -6,9 +6,10 @@ An exception that leaves the `with` block is recorded and passes on unchanged. N
 import asyncio
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Generic, Protocol, Self, TypeVar
 
@@ -16,16 +17,19 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 
 from rollscope.tracer import raw
+from rollscope.tracer.failures import DEFAULT_RULE
 from rollscope.tracer.format.records import CompressionRow, RewardRow, Row, SpanRow, Status, ToolCallRow, TurnRow
 from rollscope.tracer.losses import Losses
 from rollscope.tracer.text import describe_error, format_traceback, is_unicode, storable
 from rollscope.tracer.tokens.deltas import ContextWindow, as_list, pack
+from rollscope.tracer.tokens.endings import finish_reason
 from rollscope.tracer.tokens.vocabulary import Vocabulary
 
 RowT = TypeVar("RowT", bound=SpanRow)
 
 # The key under which a span's parent context carries the operation, and with it the row, to the span processor.
 OPERATION = "rollscope.operation"
+QUEUE_SECONDS = "rollscope.queue_seconds"
 
 
 class SpanRecorder(Protocol):
@@ -110,17 +114,20 @@ class Operation(Generic[RowT]):
                 self.row.error, self.row.traceback = describe_error(cause), format_traceback(cause)
             self.error_type = self.row.status if isinstance(cause, str) else type(cause).__name__
 
-    def end(self) -> None:
+    def end(self, at: float | None = None) -> None:
+        """`at` is in seconds since 1970, for something that is recorded after the fact."""
         if self.ended:
             return
         self.ended, self.task = True, None
         with self.recorder.losses.guard("the end of a span"):
+            if queued := self.queued_seconds():
+                self.span.set_attribute(QUEUE_SECONDS, queued)
             if self.row.status == "running":
                 self.row.status = "ok"
             else:
                 self.span.set_attribute("error.type", self.error_type)
                 self.span.set_status(trace.StatusCode.ERROR, self.row.error)
-            self.span.end()
+            self.span.end(None if at is None else round(at * 1e6) * 1000)
 
     def _status_of(self, error: BaseException) -> Status:
         return "cancelled" if isinstance(error, asyncio.CancelledError | KeyboardInterrupt | GeneratorExit) else "error"
@@ -134,24 +141,70 @@ class Operation(Generic[RowT]):
         self.end()
 
 
+@dataclass
+class WrittenCall:
+    """A call that a parser found in a reply, and that has not been seen to run."""
+
+    name: str
+    arguments: object
+    position: int
+    is_unknown: bool = False  # No tool has its name.
+    discarded: str | None = None  # arguments that the parser could not read, and replaced with none
+
+    def explain(self, reason: str) -> str:
+        return reason + " No tool has this name." * self.is_unknown
+
+
 class Turn(Operation[TurnRow]):
     """One generate call."""
 
     span_kind = trace.SpanKind.CLIENT
-    # Set while this is the trajectory's latest turn: only then is its output part of what the next prompt extends.
+    # Set while the reply is awaited, so that the next prompt of this context can be checked against it quickly.
     window: ContextWindow | None = None
 
+    def __init__(self, recorder: SpanRecorder, row: TurnRow) -> None:
+        super().__init__(recorder, row)
+        self.sampling: Mapping[str, Any] = {}
+        self.calls: list[ToolCall] = []
+        self.written: list[WrittenCall] = []
+        self.has_written_calls = False
+        self.is_parsed = False  # A parser has read the reply, so its text need not be searched for calls.
+        self._positions = 0
+
     def generated(self, output_ids: Iterable[int], logprobs: Iterable[float] | None = None, **metadata: object) -> None:
+        """The engine's `stop_reason`, if it is among the metadata, says whether the reply is whole."""
         self.note(**metadata)
         with self.recorder.losses.guard("a turn's output"):
-            ids = as_list(output_ids)
+            ids, vocabulary = as_list(output_ids), self.recorder.vocabulary
             self.row.output_ids, self.row.output_tokens = pack("i", ids), len(ids)
             if self.window is not None:
                 self.window.extend(ids)
             self.span.set_attribute("gen_ai.usage.output_tokens", len(ids))
             self.row.logprobs = pack("f", logprobs)
+            self.row.finish_reason = finish_reason(ids, metadata.get("stop_reason"), self.sampling, vocabulary)
+            if vocabulary is not None and ids:
+                self.row.loose_tokens = int(vocabulary.opens_a_message(int(ids[-1])))
+
+    def wrote_call(self, tool: str, arguments: object = None) -> WrittenCall:
+        """Say that the reply has this call. Unless it is then seen to run, the next prompt tells whether it did."""
+        call = WrittenCall(str(tool), arguments, self.take_position())
+        self.written.append(call)
+        self.is_parsed = self.has_written_calls = True
+        return call
+
+    def take_position(self, position: int | None = None) -> int:
+        """The next free place among the reply's calls, or the one that is given."""
+        position = self._positions if position is None else position
+        self._positions = max(self._positions, position + 1)
+        return position
+
+    def end(self, at: float | None = None) -> None:
+        self.window = None
+        super().end(at)
 
 
+# The rollout's id and the number of the turn that this task started last. The tasks that it starts inherit them.
+latest_turn: ContextVar[tuple[str, int] | None] = ContextVar("rollscope_turn", default=None)
 _current_tool_call: "ContextVar[ToolCall | None]" = ContextVar("rollscope_tool_call", default=None)
 
 
@@ -161,10 +214,29 @@ def current_tool_call() -> "ToolCall | None":
     return call if call is not None and not call.ended else None
 
 
+def running_tool_call() -> "ToolCall | None":
+    """The call that a tool which starts here is part of. A sub-agent that runs inside a call has calls of its own."""
+    call = current_tool_call()
+    return None if call is None or call.has_turns else call
+
+
 class ToolCall(Operation[ToolCallRow]):
     """One call that the model wrote, whether or not it ran."""
 
     shown: str | None = None
+    failure_rule = DEFAULT_RULE
+    has_turns = False  # The model was called from inside it.
+    is_text = True  # False if `result` is only a spelling of what the tool returned
+    _reported_failure: str | None = None
+
+    @property
+    def expected(self) -> str | None:
+        """The text to look for in the next prompt."""
+        return self.row.result if self.shown is None else self.shown
+
+    @property
+    def has_run(self) -> bool:
+        return self.row.status not in ("dropped", "malformed")
 
     def returned(
         self, result: str | None, *, reward: float | None = None, metadata: object = None, **extras: object
@@ -182,6 +254,7 @@ class ToolCall(Operation[ToolCallRow]):
                 self._add_returned_metadata(metadata)
             if extras:
                 self.row.extras = self.recorder.encode(extras)
+            self._reported_failure = self.failure_rule.failure(self.row.result, metadata)
 
     def _add_returned_metadata(self, metadata: object) -> None:
         """Beside notes, a value that is no object of plain keys goes under "returned"."""
@@ -192,32 +265,56 @@ class ToolCall(Operation[ToolCallRow]):
         self.row.metadata = text
 
     def will_show(self, text: str) -> None:
-        """Say what the loop puts in the next prompt for this call. It counts as delivered once that prompt is sent."""
+        """Say what to look for in the next prompt, if the loop puts other text there than the result."""
         with self.recorder.losses.guard("what the model was shown"):
             self.shown = storable(text)
 
     def retry(self) -> None:
         """Start another attempt inside this call. A failure so far becomes an event, and no longer sets the status."""
+        self._fail_if_reported()
         if self.row.status != "running":
             self.span.add_event("attempt_failed", {"error.type": self.error_type, "message": self.row.error or ""})
             self.row.status, self.row.error, self.row.traceback = "running", None, None
+
+    def end(self, at: float | None = None) -> None:
+        self._fail_if_reported()
+        super().end(at)
+
+    def _fail_if_reported(self) -> None:
+        """This comes last, so that a cause that the loop or the tool names takes precedence."""
+        if self._reported_failure is not None and not self.ended:
+            self.fail(self._reported_failure)
+        self._reported_failure = None
 
     def _status_of(self, error: BaseException) -> Status:
         return "timeout" if isinstance(error, TimeoutError) else super()._status_of(error)
 
     def __enter__(self) -> Self:
-        self._outer = _current_tool_call.get()
+        self._outer, self._outer_turn = _current_tool_call.get(), latest_turn.get()
         _current_tool_call.set(self)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if _current_tool_call.get() is self:  # An abandoned coroutine is closed in whatever context collects it.
             _current_tool_call.set(self._outer)
+            if self.has_turns:
+                latest_turn.set(self._outer_turn)
         super().__exit__(kind, error, traceback)
 
 
 class Compression(Operation[CompressionRow]):
     """A rewrite of the context that the loop declares."""
+
+    # Called in place of ending. The trajectory then ends it, once it knows which turn is the first to see it.
+    on_finish: Callable[[], None] | None = None
+    finished_at: float | None = None
+
+    def end(self, at: float | None = None) -> None:
+        if self.on_finish is None or self.finished_at is not None:
+            super().end(at or self.finished_at)
+        else:
+            self.finished_at = at or time.time()
+            self.on_finish()
 
     def compressed(self, *, tokens_before: int, tokens_after: int, **metadata: object) -> None:
         self.row.tokens_before, self.row.tokens_after = as_number(int, tokens_before), as_number(int, tokens_after)

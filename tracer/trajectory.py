@@ -1,27 +1,42 @@
-"""One rollout: the root span, and the order of the turns, calls and compressions inside it."""
+"""One rollout: the root span, and the tree of turns, calls and compressions inside it."""
 
-from collections.abc import Callable, Iterable, Mapping
+import functools
+import json
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from rollscope.tracer import raw
-from rollscope.tracer.format.records import (
-    CompressionRow,
-    DeliveryRow,
-    EndReason,
-    RewardRow,
-    ToolCallRow,
-    TrajectoryRow,
-    TurnRow,
+from rollscope.tracer.exchanges import NEVER_ANSWERED, Exchange, ExchangeReader
+from rollscope.tracer.failures import DEFAULT_RULE
+from rollscope.tracer.format.records import CompressionRow, EndReason, RewardRow, ToolCallRow, TrajectoryRow, TurnRow
+from rollscope.tracer.operations import (
+    Compression,
+    Operation,
+    Reward,
+    SpanRecorder,
+    ToolCall,
+    Turn,
+    WrittenCall,
+    as_number,
+    current_tool_call,
+    latest_turn,
 )
-from rollscope.tracer.operations import Compression, Operation, Reward, SpanRecorder, ToolCall, Turn, as_number
 from rollscope.tracer.text import storable
-from rollscope.tracer.tokens.deliveries import deliveries
-from rollscope.tracer.tokens.deltas import ContextWindow, Delta, as_list, pack
+from rollscope.tracer.tokens.contexts import Context, ContextTree, Placement, Request
+from rollscope.tracer.tokens.deltas import as_list, unpack
 from rollscope.tracer.tokens.sequences import encode_sequence
 
+_CUT_SHORT: dict[str | None, EndReason] = {"length": "response_length", "abort": "aborted"}
+
 _current: "ContextVar[Trajectory | None]" = ContextVar("rollscope_trajectory", default=None)
+_context_name: ContextVar[tuple[str, str] | None] = ContextVar("rollscope_context", default=None)
+_attached: ContextVar[str | None] = ContextVar("rollscope_attached", default=None)
+_entered: "weakref.WeakValueDictionary[str, Trajectory]" = weakref.WeakValueDictionary()
 
 
 def current_trajectory() -> "Trajectory | None":
@@ -30,85 +45,266 @@ def current_trajectory() -> "Trajectory | None":
     return trajectory if trajectory is not None and not trajectory.ended else None
 
 
+@contextmanager
+def attach(trajectory_id: str | None) -> Iterator["Trajectory | None"]:
+    """Make the block part of a rollout that is running in this process, for code that serves several rollouts.
+
+    With None, or with an id that no such rollout has, the block is part of none.
+    """
+    trajectory = _entered.get(trajectory_id) if isinstance(trajectory_id, str) else None
+    tokens = _current.set(trajectory), _attached.set(trajectory and trajectory.id)
+    try:
+        yield current_trajectory()
+    finally:
+        _current.reset(tokens[0])
+        _attached.reset(tokens[1])
+
+
 class Trajectory(Operation[TrajectoryRow]):
     def __init__(self, recorder: SpanRecorder, row: TrajectoryRow) -> None:
         super().__init__(recorder, row)
         self.end_reason: EndReason | None = None
-        self.turn_count = 0
-        self.calls_this_turn: list[ToolCall] = []
-        self._window = ContextWindow()
-        self._latest_turn: Turn | None = None
-        self._turn_rows: list[TurnRow] = []
+        self.failure_rule = DEFAULT_RULE
+        self.infers_calls = True
+        self.turns: list[Turn] = []
+        self._tree = ContextTree()
+        self._lock = threading.RLock()  # Sub-agents may run in threads.
+        self.has_all_turns = True  # Otherwise its sequences cannot be audited.
+        self._reader = ExchangeReader(recorder, row)
+        self._calls_before_turns = 0
         self._undelivered: list[ToolCall] = []
-        self._declared_compression = False
+        self._declared: dict[Context | None, list[Compression]] = {}  # that no turn has seen yet
         self._reward: Reward | None = None
         self._sequence_count = 0
+        self._last_trained: TurnRow | None = None
         self._end_callbacks: list[Callable[[], object]] = []
 
     @property
     def id(self) -> str:
         return self.row.trajectory_id
 
-    def turn(
-        self, prompt_ids: Iterable[int], sampling_params: Mapping[str, Any] | None = None, **metadata: object
-    ) -> Turn:
-        """Start a generate call. A prompt that does not extend the last prompt and output is a compression."""
-        turn = Turn(self.recorder, TurnRow(step=self.row.step, turn=self.turn_count))
-        turn.note(sampling_params=sampling_params, **metadata)
-        with self.recorder.losses.guard("a turn"):
-            prompt = as_list(prompt_ids)
-            delta = self._window.replace(prompt)
-            compacted = delta.is_rewrite or self._declared_compression
-            if delta.is_rewrite and not self._declared_compression:
-                with self.compression("undeclared") as compression:
-                    compression.compressed(
-                        tokens_before=delta.tokens_before, tokens_after=len(prompt), first_differing_token=delta.shared
-                    )
-            if self._latest_turn is not None:
-                self._latest_turn.window = None
-            self._latest_turn, turn.window = turn, self._window
-            self.turn_count, self.calls_this_turn, self._declared_compression = self.turn_count + 1, [], False
+    @property
+    def turn_count(self) -> int:
+        return len(self.turns)
 
-            turn.row.prompt_tokens, turn.row.shared_tokens = len(prompt), delta.shared
-            turn.row.new_prompt_ids = pack("i", delta.new_ids)
-            model, sampling = self.recorder.model, sampling_params or {}
-            attributes = {
-                "gen_ai.operation.name": "chat",
-                "gen_ai.request.model": model,
-                "gen_ai.request.temperature": as_number(float, sampling.get("temperature")),
-                "gen_ai.request.top_p": as_number(float, sampling.get("top_p")),
-                "gen_ai.usage.input_tokens": len(prompt),
-                "gen_ai.conversation.compacted": compacted or None,
-            }
-            turn.start(f"chat {model}" if model else "chat", attributes, self.span)
-            self._turn_rows.append(turn.row)
-            self._deliver_results(delta, compacted)
+    @property
+    def is_attached(self) -> bool:
+        """Whether the code that asks runs inside `attach` for this rollout."""
+        return _attached.get() == self.id
+
+    @property
+    def current_turn(self) -> Turn | None:
+        """The latest turn of the context in which this task last generated, or else the rollout's latest."""
+        match latest_turn.get():
+            case (str(trajectory_id), int(number)) if trajectory_id == self.id:
+                return self.turns[self._tree.contexts[self.turns[number].row.context].head.turn]
+        return self.turns[-1] if self.turns else None
+
+    @contextmanager
+    def context(self, name: str) -> Iterator[None]:
+        """Put the turns of the block, and of the tasks that it starts, into the context of this name."""
+        token = _context_name.set((self.id, name))
+        try:
+            yield
+        finally:
+            _context_name.reset(token)
+
+    def turn(
+        self,
+        prompt_ids: Iterable[int],
+        sampling_params: Mapping[str, Any] | None = None,
+        *,
+        context: str | None = None,
+        **metadata: object,
+    ) -> Turn:
+        """Start a generate call. Unless `context` names it, its context is worked out from the ids.
+
+        A `request_id` among the metadata, or in their `request`, helps with that.
+        """
+        turn = Turn(self.recorder, TurnRow(step=self.row.step, turn=self.turn_count))
+        if not isinstance(context, str | None):  # It was plain metadata before it named anything.
+            metadata["context"], context = context, None
+        turn.note(sampling_params=sampling_params, **metadata)
+        with self._lock:
+            was_complete, self.has_all_turns = self.has_all_turns, False
+            with self.recorder.losses.guard("a turn"):
+                turn.sampling = dict(sampling_params or {})
+                self._start_turn(turn, as_list(prompt_ids), self._name(context), _request_id(metadata))
+                self.has_all_turns = was_complete
         return turn
 
-    def tool_call(self, tool: str | None, arguments: object = None, *, position: int | None = None) -> ToolCall:
-        """Start a call of the latest turn. `arguments` is the text that the model wrote, or any value."""
-        row = ToolCallRow(step=self.row.step, turn=self.turn_count - 1 if self.turn_count else None)
+    def _start_turn(self, turn: Turn, prompt: list[int], name: str | None, request_id: str | None) -> None:
+        previous, caller = self.current_turn, current_tool_call()
+        if caller is not None and caller.row.trajectory_id != self.id:
+            caller = None
+        temperature = as_number(float, turn.sampling.get("temperature"))
+        own = self._context_of(previous) if name is None else self._tree.named.get(name)
+        # A turn inside a compression that is still open may be the one that writes the summary.
+        is_declared = any(declared.finished_at for declared in self._declared.get(own, ()))
+        calling = None if caller is None or caller.row.turn is None else self._context_of(self.turns[caller.row.turn])
+        has_results = previous is not None and any(call.ended and call.has_run for call in previous.calls)
+        request = Request(
+            name, request_id, temperature, own if is_declared else None, calling, own if has_results else None
+        )
+        placement = self._tree.add(turn.row, prompt, request)
+        self.turns.append(turn)
+        latest_turn.set((self.id, turn.row.turn))
+        turn.window = self._tree.contexts[turn.row.context].window
+        compacted = self._see_compressions(turn.row, placement, own if is_declared else placement.context, is_declared)
+
+        model = self.recorder.model
+        attributes = {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.request.model": model,
+            "gen_ai.request.temperature": temperature,
+            "gen_ai.request.top_p": as_number(float, turn.sampling.get("top_p")),
+            "gen_ai.usage.input_tokens": len(prompt),
+            "gen_ai.conversation.compacted": compacted or None,
+        }
+        if caller is not None:
+            caller.has_turns = True
+        turn.start(f"chat {model}" if model else "chat", attributes, (caller or self).span)
+        self._read_exchange(turn.row, placement, previous)
+
+    def _see_compressions(
+        self, turn: TurnRow, placement: Placement, context: Context | None, is_declared: bool
+    ) -> bool:
+        if not (is_declared or placement.is_rewrite):
+            return False
+        declared = self._declared.pop(context, [])
+        for compression in declared:
+            compression.on_finish, compression.row.turn = None, turn.turn
+            if compression.finished_at is not None:
+                compression.end()
+        if not declared and (parent := placement.parent) is not None:
+            with self._start_compression("undeclared", turn.turn) as compression:
+                if placement.reply_end is not None:
+                    compression.note(keeps_last_reply=True)
+                before, after = (parent.prompt_tokens or 0) + (parent.output_tokens or 0), turn.prompt_tokens or 0
+                compression.compressed(
+                    tokens_before=before, tokens_after=after, first_differing_token=turn.shared_tokens
+                )
+        return True
+
+    def _read_exchange(self, turn: TurnRow, placement: Placement, previous: Turn | None) -> None:
+        parent = placement.parent and self.turns[placement.parent.turn]
+        # A loop that goes back to an earlier turn makes that branch's calls after its latest one.
+        sources = {each.row.context for each in (parent, previous) if parent and each}
+        if placement.context is not None:
+            sources = {turn.context}
+        calls = [
+            call
+            for call in self._undelivered
+            if call.ended and (call.row.turn is None or self.turns[call.row.turn].row.context in sources)
+        ]
+        if parent is None and not calls:
+            return
+        self._undelivered = [call for call in self._undelivered if call not in calls]
+        written: list[WrittenCall] = []
+        idle_since = None
+        if parent is not None:
+            written, parent.written = parent.written, []
+            waited_for = (parent, previous) if placement.context is None else (parent,)
+            idle_since = max(each.row.ended_at or 0 for each in waited_for if each)
+        exchange = Exchange(turn, parent, placement, calls, written, idle_since, self.failure_rule, self.infers_calls)
+        self._reader.read(exchange)
+
+    def tool_call(
+        self,
+        tool: str | None,
+        arguments: object = None,
+        *,
+        position: int | None = None,
+        turn: Turn | None = None,
+        source: Literal["observed", "inferred"] = "observed",
+    ) -> ToolCall:
+        """Start a call. `arguments` is the text that the model wrote, or any value.
+
+        It belongs to `turn`; else to the turn that is known to have written it; else to `current_turn`.
+        """
+        row = ToolCallRow(step=self.row.step)
         call = ToolCall(self.recorder, row)
-        with self.recorder.losses.guard("a tool call"):
-            row.tool = None if tool is None else storable(str(tool))
-            row.position = len(self.calls_this_turn) if position is None else int(position)
+        call.failure_rule = self.failure_rule
+        with self._lock, self.recorder.losses.guard("a tool call"):
+            row.tool, row.source = None if tool is None else storable(str(tool)), storable(source)
+            turn, written = self._claim(str(tool), arguments, turn, position)
+            if written is not None:
+                position, arguments = written.position, arguments if written.discarded is None else written.discarded
+            if turn is None:
+                row.position = self._calls_before_turns if position is None else int(position)
+                self._calls_before_turns += 1
+            else:
+                row.turn, row.position = turn.row.turn, turn.take_position(None if position is None else int(position))
+                turn.calls.append(call)
             if arguments is not None:
                 is_text = isinstance(arguments, str)
                 row.arguments = storable(str(arguments)) if is_text else raw.encode(arguments, self.recorder.losses)
-            self.calls_this_turn.append(call)
             self._undelivered.append(call)
+            outer = current_tool_call()
+            parent = outer if outer and outer.has_turns and outer.row.trajectory_id == self.id else self
             attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": row.tool}
-            call.start(f"execute_tool {row.tool}" if row.tool else "execute_tool", attributes, self.span)
+            call.start(f"execute_tool {row.tool}" if row.tool else "execute_tool", attributes, parent.span)
+            if written is not None and written.discarded is not None:
+                call.span.add_event(
+                    "arguments_discarded", {"message": "They are no JSON object, so the parser gave {}."}
+                )
         return call
 
-    def compression(self, kind: str) -> Compression:
-        """Declare that the next turn sees a rewritten context."""
-        compression = Compression(self.recorder, CompressionRow(step=self.row.step, turn=self.turn_count))
-        self._declared_compression = True
+    def _claim(
+        self, tool: str, arguments: object, turn: Turn | None, position: int | None
+    ) -> tuple[Turn | None, WrittenCall | None]:
+        """Find the written call that this is, and take it off its turn's list."""
+        current = turn or self.current_turn
+
+        def written_in(turns: Iterable[Turn]) -> list[tuple[Turn, WrittenCall]]:
+            calls = ((each, call) for each in turns for call in each.written)
+            return [(each, call) for each, call in calls if call.name == tool and position in (None, call.position)]
+
+        matches = written_in([current] if current else []) or written_in([] if turn else reversed(self.turns))
+        if not matches:
+            return current, None
+        if len(matches) > 1:
+            matches.sort(key=lambda match: not _has_arguments(match[1], arguments))
+        matches[0][0].written.remove(matches[0][1])
+        return matches[0]
+
+    def drop_calls(self, turn: Turn, reason: str) -> None:
+        """Record the calls that the turn wrote, and that have not run, as dropped."""
+        for written in turn.written.copy():
+            with self.tool_call(written.name, written.arguments, position=written.position, turn=turn) as call:
+                call.fail(written.explain(reason), "dropped")
+
+    def compression(self, kind: str, *, context: str | None = None) -> Compression:
+        """Declare that the next turn of a context sees it rewritten. That is `current_turn`'s, unless it is named."""
+        compression = self._start_compression(kind, self.turn_count)
+        with self._lock, self.recorder.losses.guard("a compression"):
+            name = self._name(context)
+            own = self._context_of(self.current_turn) if name is None else self._tree.named.get(name)
+            self._declared.setdefault(own, []).append(compression)
+            compression.on_finish = functools.partial(self._finish_compression, compression, latest_turn.get())
+        return compression
+
+    def _start_compression(self, kind: str, turn: int) -> Compression:
+        compression = Compression(self.recorder, CompressionRow(step=self.row.step, turn=turn))
         with self.recorder.losses.guard("a compression"):
             compression.row.kind = storable(kind)
             compression.start(f"compress_context {kind}", {}, self.span)
         return compression
+
+    def _finish_compression(self, compression: Compression, declared_after: tuple[str, int] | None) -> None:
+        if compression.row.turn != self.turn_count and declared_after is not None:
+            latest_turn.set(declared_after)  # The turns inside it wrote the summary.
+        compression.on_finish, compression.row.turn = None, self.turn_count
+        if len(self._tree.contexts) <= 1 or compression.row.status != "running":  # Else another context may come first.
+            compression.end()
+
+    def _name(self, given: str | None) -> str | None:
+        if given is None and (named := _context_name.get()) and named[0] == self.id:
+            given = named[1]
+        return None if given is None else storable(str(given))
+
+    def _context_of(self, turn: Turn | None) -> Context | None:
+        return turn and self._tree.contexts[turn.row.context]
 
     def reward(self) -> Reward:
         """Start computing the reward. The latest one becomes the trajectory's."""
@@ -123,41 +319,54 @@ class Trajectory(Operation[TrajectoryRow]):
         response_ids: Iterable[int],
         response_mask: Iterable[int],
         logprobs: Iterable[float] | None = None,
+        *,
+        response_limit: int | None = None,
         **metadata: object,
     ) -> None:
-        """Record tokens as they go to the trainer."""
-        self._sequence_count += 1
-        with self.recorder.losses.guard("a training sequence"):
-            turns = self._turn_rows if len(self._turn_rows) == self.turn_count else None
+        """Record tokens as they go to the trainer. A reply may be cut where the response reaches `response_limit`."""
+        with self._lock, self.recorder.losses.guard("a training sequence"):
+            self._sequence_count += 1
+            turns = self._tree.turns if self.has_all_turns else None
             row = encode_sequence(turns, prompt_ids, response_ids, response_mask, logprobs)
             row.trajectory_id, row.step, row.sequence = self.id, self.row.step, self._sequence_count - 1
+            row.at_limit = None if response_limit is None else row.response_tokens >= int(response_limit)
             row.metadata = self.recorder.encode(metadata)
             self.recorder.write(row)
+            pairs = zip(unpack(row.matched or b""), self._tree.turns, strict=False)
+            if held := [(count, turn.turn) for count, turn in pairs if count >= (turn.prompt_tokens or 0)]:
+                self._last_trained = self._tree.turns[max(held)[1]]
 
     def on_end(self, callback: Callable[[], object]) -> None:
         """Have `callback` called when the trajectory ends, however it ends."""
         self._end_callbacks.append(callback)
 
-    def end(self) -> None:
+    def end(self, at: float | None = None) -> None:
         while self._end_callbacks:
             with self.recorder.losses.guard("the end of a trajectory"):
                 self._end_callbacks.pop()()
-        self.row.end_reason = (
-            storable(str(self.end_reason or "unknown")) if self.row.status == "running" else self.row.status
-        )
+        with self._lock, self.recorder.losses.guard("the end of a trajectory"):
+            for turn in self.turns:
+                if turn.written:
+                    self.drop_calls(turn, NEVER_ANSWERED)
+            while self._declared:
+                for compression in self._declared.popitem()[1]:
+                    compression.on_finish = None
+                    if compression.finished_at is not None:
+                        compression.end()
+        self.row.end_reason = storable(str(self._ending())) if self.row.status == "running" else self.row.status
         self.row.reward = self._reward.row.reward if self._reward else None
-        super().end()
+        _entered.pop(self.id, None)
+        super().end(at)
 
-    def _deliver_results(self, delta: Delta, compacted: bool) -> None:
-        ended = [call for call in self._undelivered if call.ended]
-        self._undelivered = [call for call in self._undelivered if not call.ended]
-        for call, (shown, copies) in deliveries(ended, delta, compacted, self.recorder.vocabulary).items():
-            row = DeliveryRow(trajectory_id=self.id, span_id=call.row.span_id, step=self.row.step, copies=copies)
-            row.text = None if shown == call.row.result else shown
-            self.recorder.write(row)
+    def _ending(self) -> str:
+        """A last reply that the engine cut or aborted is no answer, whatever the loop made of it."""
+        last = self._last_trained or (self._tree.contexts[0].head if self.turns else None)
+        if last is not None and self.end_reason in (None, "unknown", "answered", "malformed_tool_call"):
+            return _CUT_SHORT.get(last.finish_reason) or self.end_reason or "unknown"
+        return self.end_reason or "unknown"
 
     def __enter__(self) -> Self:
-        self._outer = _current.get()
+        self._outer, _entered[self.id] = _current.get(), self
         _current.set(self)
         return self
 
@@ -165,3 +374,16 @@ class Trajectory(Operation[TrajectoryRow]):
         if _current.get() is self:  # An abandoned coroutine is closed in whatever context collects it.
             _current.set(self._outer)
         super().__exit__(kind, error, traceback)
+
+
+def _request_id(metadata: Mapping[str, object]) -> str | None:
+    request = metadata.get("request")
+    found = metadata.get("request_id", request.get("request_id") if isinstance(request, Mapping) else None)
+    return None if found is None else str(found)
+
+
+def _has_arguments(written: WrittenCall, arguments: object) -> bool:
+    try:
+        return bool(arguments == written.arguments or arguments == json.loads(str(written.arguments)))
+    except Exception:  # Not JSON, or arguments such as arrays that have no plain equality.
+        return False

@@ -8,6 +8,7 @@ from verl import DataProto
 from verl.experimental.agent_loop import AgentLoopWorker
 
 from rollscope.integrations.verl import versions
+from rollscope.integrations.verl.hooks.assembly import recording_assembly_crash
 from rollscope.integrations.verl.hooks.install import install_hooks
 from rollscope.integrations.verl.hooks.numbering import ROLLOUT_N, numbered_rollouts
 from rollscope.integrations.verl.hooks.rollout import JobRecorder, current_rollout, trace_client
@@ -58,7 +59,7 @@ class TracedAgentLoopWorker(AgentLoopWorker):
         meta, uid = batch.meta_info, next(iter(batch.non_tensor_batch.get("uid", ())), None)
         step = self._step(meta.get("global_steps", _NO_STEP), uid)
         self.recorder.expect(len(batch), step=step, validate=meta.get("validate", False))
-        with numbered_rollouts(batch):
+        with numbered_rollouts(batch), recording_assembly_crash(self.recorder, step):
             output = await super().generate_sequences(batch)
         output.non_tensor_batch.pop(ROLLOUT_N, None)
         return output

@@ -127,10 +127,10 @@ def test_results_that_differ_only_in_their_images_are_no_loop(recorder, run):
     assert found(run, "looping_call") == []
 
 
-def test_a_loop_whose_turns_are_not_on_record_is_not_judged(recorder, run):
+def test_a_loop_whose_turns_are_not_on_record_is_not_audited(recorder, run):
     with recorder.trajectory("agent") as trajectory:
         trajectory.sequence([1], [2, 3], [1, 1])
-    assert tuples(run, "FROM findings") == []
+    assert tuples(run, "SELECT kind FROM findings") == [("not_audited",)]
 
 
 def test_groups_without_variance_are_told_apart(recorder, run):

@@ -8,8 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollscope.tracer.format.records import TurnRow
+from rollscope.tracer.tokens.contexts import ContextTree, Request
 from rollscope.tracer.tokens.deliveries import find_shown
-from rollscope.tracer.tokens.deltas import ContextWindow, common_prefix, pack
+from rollscope.tracer.tokens.deltas import common_prefix, pack, unpack
 from rollscope.tracer.tokens.vocabulary import Vocabulary
 from support.runs import byte_tokenizer
 
@@ -23,16 +25,23 @@ def test_common_prefix(shared, first, second):
     assert length == min(len(first), len(second)) or first[length] != second[length]
 
 
-@given(st.lists(st.tuples(st.integers(0, 40), ids, ids), max_size=8))
+def add_turn(tree, prompt, output):
+    row = TurnRow()
+    placement = tree.add(row, prompt, Request())
+    row.output_ids, row.output_tokens = pack("i", output), len(output)
+    tree.contexts[row.context].window.extend(output)
+    return placement
+
+
+@given(st.lists(st.tuples(st.integers(0, 8), st.integers(0, 40), ids, ids), max_size=8))
 def test_deltas_rebuild_every_prompt(turns):
-    window, context = ContextWindow(), []
-    for kept, added, output in turns:
-        prompt = context[:kept] + added
-        delta = window.replace(prompt)
-        assert context[: delta.shared] + delta.new_ids == prompt
-        assert delta.shared >= min(kept, len(context))
-        window.extend(output)
-        context = prompt + output
+    tree, histories = ContextTree(), []
+    for earlier, kept, added, output in turns:
+        prompt = (histories[earlier % len(histories)][:kept] if histories else []) + added
+        parent, row = add_turn(tree, prompt, output).parent, tree.turns[-1]
+        assert (histories[parent.turn] if parent else [])[: row.shared_tokens] + unpack(row.new_prompt_ids) == prompt
+        assert row.shared_tokens == (common_prefix(histories[parent.turn], prompt) if parent else 0)
+        histories.append(prompt + output)
 
 
 @pytest.mark.parametrize(
@@ -45,10 +54,9 @@ def test_deltas_rebuild_every_prompt(turns):
     ],
 )
 def test_what_counts_as_a_rewrite(prompt, is_rewrite):
-    window = ContextWindow()
-    window.replace([1, 2, 3])
-    window.extend([4, 5, 6, 7])
-    assert window.replace(prompt).is_rewrite is is_rewrite
+    tree = ContextTree()
+    add_turn(tree, [1, 2, 3], [4, 5, 6, 7])
+    assert add_turn(tree, prompt, []).is_rewrite is is_rewrite
 
 
 def test_packing_takes_what_engines_return():

@@ -1,27 +1,17 @@
 """Finds what became of tool results in the next prompt."""
 
 import json
+import re
+import unicodedata
 from bisect import bisect_left
-from collections.abc import Iterable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple
 
-from rollscope.tracer.format.records import ToolCallRow
-from rollscope.tracer.text import storable
-from rollscope.tracer.tokens.deltas import Delta
-from rollscope.tracer.tokens.vocabulary import Vocabulary
+from rollscope.tracer.tokens.observations import Message
 
 # A shorter match could be chance.
 MIN_MATCH = 12
-# Room for the chat template around one result.
-TEMPLATE_TOKENS = 48
-
-
-class _Call(Protocol):
-    row: ToolCallRow
-    shown: str | None
-
-
-CallT = TypeVar("CallT", bound=_Call)
+_TAKEN = "\0"
+_WORD = re.compile(r"\w+")
 
 
 class Delivery(NamedTuple):
@@ -29,43 +19,94 @@ class Delivery(NamedTuple):
     copies: int = 1
 
 
-def deliveries(
-    calls: list[CallT], delta: Delta, compacted: bool, vocabulary: Vocabulary | None
-) -> dict[CallT, Delivery]:
-    """What the prompt shows of each call. The loop's word is taken, unless a compression came after it."""
-    expected = {
-        call: text for call in calls if (text := call.row.result if call.shown is None else call.shown) is not None
-    }
-    in_doubt = [call for call in expected if compacted or call.shown is None]
-    found = {call: Delivery(text) for call, text in expected.items()}
-    if vocabulary is None or not in_doubt:
-        return found
+def find_deliveries(
+    results: list[str | None], observation: str, messages: list[Message]
+) -> tuple[list[Delivery | None], list[Message]]:
+    """What `observation` shows of each result, and those of its messages that show none.
 
-    most_tokens = len(delta.last_output) + sum(len(text.encode()) + TEMPLATE_TOKENS for text in expected.values())
-    added = storable(vocabulary.decode(delta.new_ids[-most_tokens:] if compacted else delta.new_ids))
-    if delta.is_rewrite and delta.last_output:  # Results follow the reply that asked for them, which may quote them.
-        added = added.rpartition(storable(vocabulary.decode(delta.last_output)))[2]
-    for call in in_doubt:
-        del found[call]
-        shown = find_shown(expected[call], added)
-        if shown is not None:
-            found[call] = Delivery(shown, 1 if compacted else _copies(shown.strip(), added, expected.values()))
-        elif added and not compacted:  # The loop reformatted the result, and this is what came of it.
-            found[call] = Delivery(added)
-    return found
+    No stretch of it is given to two results. Whole results are looked for first, and the longest of them first.
+    """
+    found: list[Delivery | None] = [None] * len(results)
+    order = sorted(
+        (index for index, text in enumerate(results) if text is not None), key=lambda i: -len(results[i] or "")
+    )
+    unread = _Unread(observation, messages)
+    for look in (unread.take_message, unread.take_whole, unread.take_part):
+        if look == unread.take_part:  # Results may begin alike, and a part belongs to the one that has most of it.
+            order.sort(key=lambda index: 0 if found[index] else -len(unread.part_of(results[index] or "")))
+        for index in order:
+            if found[index] is None and (shown := look(results[index] or "")) is not None:
+                found[index] = Delivery(shown)
+    for index in order:
+        if delivery := found[index]:
+            found[index] = delivery._replace(copies=1 + unread.take_copies(delivery.text))
+    return found, unread.messages
 
 
-def _copies(shown: str, prompt_text: str, results: Iterable[str]) -> int:
-    """Other results of the turn may have the same text, and those are no copies."""
-    if len(shown) < MIN_MATCH:
-        return 1
-    return max(1, prompt_text.count(shown) - sum(result.count(shown) for result in results) + 1)
+class _Unread:
+    """The part of an observation that no result has been found in yet."""
+
+    def __init__(self, text: str, messages: list[Message]) -> None:
+        self._text, self.messages = text, list(messages)
+        self._bodies = [(message.start, message.start + len(message.text)) for message in messages]
+
+    def take_message(self, result: str) -> str | None:
+        spellings = _spellings(result)
+        message = next((message for message in self.messages if message.text in spellings), None)
+        if message is None:
+            return None
+        self._take(message.start, len(message.text))
+        self.messages = [other for other in self.messages if other is not message]
+        return result
+
+    def take_whole(self, result: str) -> str | None:
+        if not result.strip():
+            return result if self._text else None
+        return result if any(self._take_text(spelling) for spelling in _spellings(result)) else None
+
+    def part_of(self, result: str) -> str:
+        return (len(result) > MIN_MATCH and find_shown(result, self._text)) or ""
+
+    def take_part(self, result: str) -> str | None:
+        shown = self.part_of(result)
+        return shown if shown.strip() and self._take_text(shown.strip()) else None
+
+    def take_copies(self, shown: str) -> int:
+        copies, shown = 0, shown.strip()
+        # A short result is repeated only by a message of its own.
+        while shown and (self._take_text(shown) if len(shown) >= MIN_MATCH else self.take_message(shown)):
+            copies += 1
+        return copies
+
+    def _take_text(self, text: str) -> bool:
+        if len(text) >= MIN_MATCH:
+            start = self._text.find(text)
+        else:  # Not inside a longer word or number, and not in the template's own text.
+            pattern = re.compile(rf"(?<!\w(?=\w)){re.escape(text)}(?!(?<=\w)\w)")
+            matches = (match.start() for match in pattern.finditer(self._text))
+            start = next((start for start in matches if not self._is_template(start, len(text))), -1)
+        if start >= 0:
+            self._take(start, len(text))
+        return start >= 0
+
+    def _is_template(self, start: int, length: int) -> bool:
+        return not any(first < start + length and start < last for first, last in self._bodies)
+
+    def _take(self, start: int, length: int) -> None:
+        self._text = self._text[:start] + _TAKEN * length + self._text[start + length :]
+        self.messages = [m for m in self.messages if m.start + len(m.text) <= start or start + length <= m.start]
+
+
+def _spellings(result: str) -> tuple[str, ...]:
+    """Templates trim a message or write it as a JSON string, and tokenizers normalise it."""
+    trimmed = result.strip()
+    normal = unicodedata.normalize("NFC", trimmed), unicodedata.normalize("NFKC", trimmed)
+    return tuple(dict.fromkeys((trimmed, *normal, json.dumps(result, ensure_ascii=False), json.dumps(result))))
 
 
 def find_shown(result: str, prompt_text: str) -> str | None:
     """The result if it is there whole; else the stretch from its head to its tail, if one of them is there."""
-    # Many chat templates trim a message, and gpt-oss's writes it as a JSON string.
-    if result.strip() in prompt_text or json.dumps(result, ensure_ascii=False) in prompt_text:
+    if any(spelling in prompt_text for spelling in _spellings(result)):
         return result
     lengths = range(1, len(result) + 1)
     head = bisect_left(lengths, True, key=lambda length: result[:length] not in prompt_text)
@@ -75,3 +116,9 @@ def find_shown(result: str, prompt_text: str) -> str | None:
     if head < MIN_MATCH:
         return result[-tail:] if tail >= MIN_MATCH else None
     return result[:head] + (rest[: rest.find(result[-tail:]) + tail] if tail >= MIN_MATCH else "")
+
+
+def resembles(result: str, text: str) -> bool:
+    """Whether half of the words of the shorter one are in the other, as they are after a change of format."""
+    first, second = (set(_WORD.findall(each[:10_000].lower())) for each in (result, text))
+    return 2 * len(first & second) >= max(1, min(len(first), len(second)))

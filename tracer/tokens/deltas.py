@@ -1,9 +1,12 @@
-"""Token arrays as bytes, and prompts as deltas."""
+"""Packs token arrays as bytes, and measures what a prompt shares with earlier turns."""
 
 import struct
 from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+from rollscope.tracer.format.records import TurnRow
+
+WIDTH = 4  # bytes in an id, and in a logprob
 # Some of verl's token builders replace the model's closing token, or a two-token separator, when they append a
 # tool result. That is no compression.
 BOUNDARY_TOKENS = 2
@@ -50,36 +53,48 @@ def common_prefix(first: TokensT, second: TokensT) -> int:
     return low
 
 
-class Delta(NamedTuple):
-    shared: int
-    new_ids: list[int]
-    last_output: list[int]  # empty if the prompt has all of it in place
-    tokens_before: int
-    is_rewrite: bool  # the prompt does not extend the previous prompt and output
+def unpack(ids: bytes) -> list[int]:
+    return list(struct.unpack(f"<{len(ids) // WIDTH}i", ids))
+
+
+def match_turns(ids: bytes, turns: list[TurnRow]) -> list[int]:
+    """How many leading tokens `ids` shares with each turn's prompt and output. Each stored token is compared once."""
+    matched: list[int] = []
+    for turn in turns:
+        count = matched[turn.turn - turn.turns_back] if turn.turns_back and turn.turn else 0
+        if count >= turn.shared_tokens:  # Otherwise this turn has inherited the token at which they part.
+            count = turn.shared_tokens + _match_at(ids, turn.shared_tokens, turn.new_prompt_ids or b"")
+            if count == turn.prompt_tokens:
+                count += _match_at(ids, count, turn.output_ids or b"")
+        matched.append(count)
+    return matched
+
+
+def _match_at(ids: bytes, position: int, part: bytes) -> int:
+    start = position * WIDTH
+    if ids.startswith(part, start):
+        return len(part) // WIDTH
+    # Most parts that differ do so early, and then only their start is copied.
+    length = len(part) if ids.startswith(part[:256], start) else 256
+    return common_prefix(part[:length], ids[start : start + length]) // WIDTH
 
 
 class ContextWindow:
-    """The latest prompt and its output, against which the next prompt is stored."""
+    """A context's latest prompt and output as a list, against which the usual next prompt is checked quickly."""
 
-    def __init__(self) -> None:
-        self._ids: list[int] = []
-        self._prompt_tokens = 0
+    def __init__(self, prompt_ids: list[int]) -> None:
+        self._ids = prompt_ids.copy()
 
-    def __len__(self) -> int:
-        return len(self._ids)
-
-    def replace(self, prompt_ids: list[int]) -> Delta:
-        before, prompt_before, new_ids = len(self._ids), self._prompt_tokens, prompt_ids[len(self._ids) :]
-        self._prompt_tokens = len(prompt_ids)
+    def advance(self, prompt_ids: list[int]) -> list[int] | None:
+        """The ids that the prompt adds, which the window then holds too. None if it does not extend the window."""
+        before = len(self._ids)
+        new_ids = prompt_ids[before:]
         # Lists of the same int objects compare by address. A slice of the prompt would touch each of those objects.
         self._ids += new_ids
         if self._ids == prompt_ids:
-            return Delta(before, new_ids, [], before, False)
-        shared = common_prefix(self._ids, prompt_ids)
-        is_rewrite = shared < max(prompt_before, before - BOUNDARY_TOKENS)
-        delta = Delta(shared, prompt_ids[shared:], self._ids[prompt_before:before], before, is_rewrite)
-        self._ids[shared:] = delta.new_ids
-        return delta
+            return new_ids
+        del self._ids[before:]
+        return None
 
     def extend(self, output_ids: list[int]) -> None:
         self._ids += output_ids

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from rollscope.tracer.format.records import SequenceRow, TurnRow
-from rollscope.tracer.tokens.deltas import common_prefix, pack
+from rollscope.tracer.tokens.contexts import quotes_reply
+from rollscope.tracer.tokens.deltas import WIDTH, match_turns, pack
 
-WIDTH = 4  # bytes in an id, and in a logprob
 _TO_FLAGS = bytes([0] + [1] * 255)
 
 
@@ -23,7 +23,9 @@ def encode_sequence(
     """`turns` are all of the trajectory's, or None if one could not be recorded."""
     prompt, response, mask = (_packed(*pair) for pair in (("i", prompt_ids), ("i", response_ids), ("b", response_mask)))
     ids, flags = prompt + response, mask.translate(_TO_FLAGS)
-    matched = _match(ids, turns or [])
+    matched = match_turns(ids, turns or [])
+    if turns and not _is_related(ids, turns, matched):  # It was generated out of the recorder's sight.
+        turns, matched = [], []
     row = SequenceRow(
         prompt_tokens=len(prompt) // WIDTH,
         response_tokens=len(response) // WIDTH,
@@ -52,15 +54,11 @@ def _packed(code: str, values: Iterable[Any]) -> bytes:
     return pack(code, values) or b""
 
 
-def _match(ids: bytes, turns: list[TurnRow]) -> list[int]:
-    """How many leading tokens `ids` shares with each turn's prompt and output. Each token is compared once."""
-    matched, count = [], 0
-    for turn in turns:
-        if count >= turn.shared_tokens:  # Otherwise this turn has inherited the token at which they part.
-            added, start = (turn.new_prompt_ids or b"") + (turn.output_ids or b""), turn.shared_tokens * WIDTH
-            count = turn.shared_tokens + common_prefix(added, ids[start : start + len(added)]) // WIDTH
-        matched.append(count)
-    return matched
+def _is_related(ids: bytes, turns: list[TurnRow], matched: list[int]) -> bool:
+    """Whether a turn is behind these ids: they begin with its prompt, or hold some of its reply in another place."""
+    if any(count >= (turn.prompt_tokens or 0) for turn, count in zip(turns, matched, strict=True)):
+        return True
+    return any(turn.output_ids and (turn.output_ids in ids or quotes_reply(ids, turn)) for turn in turns)
 
 
 def _logprob_sources(logprobs: bytes, offset: int, turns: list[TurnRow], matched: list[int]) -> list[int] | None:

@@ -4,11 +4,18 @@ import json
 from collections.abc import Sequence
 from typing import Any, Self
 
+from rollscope.tracer.tokens.chat_template import ChatTemplate
+
+# GLM and Gemma stop on the token that opens the next message. verl's token builders then write it themselves.
+_OPENERS = ("<|user|>", "<|observation|>", "<|tool_response>")
+
 
 class Vocabulary:
     def __init__(self, serialised: str) -> None:
         """`serialised` is a `tokenizer.json`, or `{"pieces": [...]}` with the text of each id."""
         self.serialised = serialised
+        self.chat_template: ChatTemplate | None = None  # known only while recording
+        self._special: dict[int, str] = {}
         self._pieces: list[str] | None = None
         if serialised.startswith('{"pieces"'):
             self._pieces = json.loads(serialised)["pieces"]
@@ -23,8 +30,26 @@ class Vocabulary:
         """A private copy of a `transformers` or `tokenizers` tokenizer: the original refuses concurrent use."""
         backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
         if hasattr(backend, "to_str"):
-            return cls(backend.to_str())
-        return cls(json.dumps({"pieces": [_piece(tokenizer, token) for token in range(len(tokenizer))]}))
+            vocabulary = cls(backend.to_str())
+        else:
+            vocabulary = cls(json.dumps({"pieces": [_piece(tokenizer, token) for token in range(len(tokenizer))]}))
+        if getattr(tokenizer, "chat_template", None):
+            vocabulary.chat_template = ChatTemplate(tokenizer)
+        if isinstance(end := getattr(tokenizer, "eos_token_id", None), int):
+            vocabulary._special[end] = vocabulary.decode([end])
+        return vocabulary
+
+    def is_special(self, token: int) -> bool | None:
+        """None if the tokenizer does not say which of its tokens are special."""
+        if token not in self._special:
+            if self._pieces is not None or token < 0:
+                return None
+            is_skipped = not self._tokenizer.decode([token], skip_special_tokens=True)
+            self._special[token] = self.decode([token]) if is_skipped else ""
+        return bool(self._special[token])
+
+    def opens_a_message(self, token: int) -> bool:
+        return (self._special[token] if self.is_special(token) else self.decode([token])) in _OPENERS
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens are kept, as the model saw them."""

@@ -25,6 +25,8 @@ def install_hooks() -> None:
     wrap_family(BaseTool, create=tool_hooks.create, execute=tool_hooks.execute, release=tool_hooks.release)
     if versions.HAS_FUNCTION_TOOLS:
         wrap_family(versions.load("verl.tools.function_tool.FunctionTool"), call=tool_hooks.call_function)
+    if hasattr(AgentLoopBase, "_cap_text_prompt_length"):  # since verl 0.9
+        loop_hooks.watch_prompt_cuts(AgentLoopBase)
     # These two read meaning into verl's own decisions, which need not hold for an override.
     wrap_method(ToolAgentLoop, "_handle_generating_state", loop_hooks.handle_generating)
     wrap_method(ToolAgentLoop, "_handle_processing_tools_state", loop_hooks.handle_processing_tools)

@@ -1,5 +1,6 @@
 """Observes parsers and loops: which calls the model wrote, and why the rollout ended."""
 
+import functools
 from typing import Any
 
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
@@ -14,31 +15,47 @@ from rollscope.integrations.verl.hooks.call_formats import (
     marker_id,
 )
 from rollscope.integrations.verl.hooks.rollout import JobRecorder, Rollout, current_rollout, trace_client
+from rollscope.integrations.verl.hooks.written_calls import enter_calls, reconcile_calls
+from rollscope.tracer import Trajectory, Turn
+from rollscope.tracer.tokens.deltas import pack
 
 
 async def extract_tool_calls(original: Wrapper, parser: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Around `ToolParser.extract_tool_calls`. Only the first parse of a turn counts."""
-    rollout = current_rollout()
-    if rollout is None or rollout.ledger.is_parsed:
+    rollout, ids = current_rollout(), args[0] if args else kwargs.get("responses_ids")
+    turn = None
+    if rollout is not None:
+        with rollout.guard("the calls that the model wrote"):
+            turn = _turn_that_wrote(rollout.trajectory, ids)
+    if rollout is None or turn is None or turn.is_parsed:
         return await original(parser, *args, **kwargs)
-    ledger = rollout.ledger
-    ledger.is_parsed = True
+    turn.is_parsed = True
     outcome = await original(parser, *args, **kwargs)
 
     async def parse(text: str) -> list[Any]:
         return list((await original(parser, parser.tokenizer.encode(text, add_special_tokens=False), schemas))[1])
 
     with rollout.guard("the calls that the model wrote"):
-        ids = args[0] if args else kwargs["responses_ids"]
         schemas = args[1] if len(args) > 1 else kwargs.get("tools")
         calls, form = outcome[1] or [], await format_of(parser, parse)
         if form is None:
             _report_blind_spot(rollout, parser)
         if form is None or _all_were_parsed(form, parser.tokenizer, ids, calls):
-            ledger.enter(calls, schemas)
+            enter_calls(turn, calls, schemas)
         else:
-            await ledger.reconcile(form, _decode(rollout, ids), calls, schemas, parse)
+            text = _decode(rollout, ids)
+            await reconcile_calls(rollout.trajectory, turn, form.find(text), text, calls, schemas, parse)
     return outcome
+
+
+def _turn_that_wrote(trajectory: Trajectory, ids: Any) -> Turn | None:
+    """The task's own turn, unless these are the ids of another that no parser has read yet."""
+    current = trajectory.current_turn
+    if current is None or (current is trajectory.turns[-1] and current.row.context == 0):
+        return current
+    packed = pack("i", ids)
+    candidates = (turn for turn in (current, *reversed(trajectory.turns)) if not turn.is_parsed)
+    return next((turn for turn in candidates if turn.row.output_ids == packed), current)
 
 
 def _all_were_parsed(form: CallFormat, tokenizer: Any, ids: Any, calls: list[Any]) -> bool:
@@ -65,9 +82,12 @@ async def handle_generating(original: Wrapper, loop: Any, agent_data: Any, /, *a
 
 
 async def _explain_ending(rollout: Rollout, loop: Any, agent_data: Any) -> None:
-    trajectory, ledger = rollout.trajectory, rollout.ledger
-    if ledger.is_parsed:
-        trajectory.end_reason = "malformed_tool_call" if ledger.malformed else "answered"
+    trajectory = rollout.trajectory
+    if (turn := trajectory.current_turn) is None:
+        return
+    if turn.is_parsed:
+        is_malformed = any(call.row.status == "malformed" for call in turn.calls)
+        trajectory.end_reason = "malformed_tool_call" if is_malformed else "answered"
         return
 
     form = declared_format(loop.tool_parser)
@@ -76,10 +96,11 @@ async def _explain_ending(rollout: Rollout, loop: Any, agent_data: Any) -> None:
         await loop.tool_parser.extract_tool_calls(agent_data.response_ids, schemas)
     if len(agent_data.response_mask) >= loop.response_length:
         trajectory.end_reason = "response_length"
-        ledger.settle(f"The response had reached data.max_response_length={loop.response_length}.")
+        trajectory.drop_calls(turn, f"The response had reached data.max_response_length={loop.response_length}.")
     else:
-        trajectory.end_reason = "max_turns" if ledger.written else "answered"
-        ledger.settle("Written on the last turn that multi_turn.max_assistant_turns or max_user_turns allows.")
+        trajectory.end_reason = "max_turns" if turn.written or turn.calls else "answered"
+        limits = "multi_turn.max_assistant_turns or max_user_turns"
+        trajectory.drop_calls(turn, f"Written on the last turn that {limits} allows.")
 
 
 async def handle_processing_tools(original: Wrapper, loop: Any, agent_data: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -87,10 +108,26 @@ async def handle_processing_tools(original: Wrapper, loop: Any, agent_data: Any,
     state = await original(loop, agent_data, *args, **kwargs)
     if (rollout := current_rollout()) is not None:
         with rollout.guard("the calls that never ran"):
-            rollout.ledger.settle(f"Beyond multi_turn.max_parallel_calls={loop.max_parallel_calls}.")
+            turn = rollout.trajectory.current_turn
+            if turn is not None and turn.written and len(agent_data.tool_calls) > loop.max_parallel_calls:
+                rollout.trajectory.drop_calls(turn, f"Beyond multi_turn.max_parallel_calls={loop.max_parallel_calls}.")
         if state is AgentState.TERMINATED:  # It does so only when the results do not fit.
             rollout.trajectory.end_reason = "response_length"
     return state
+
+
+def watch_prompt_cuts(loop_class: Any) -> None:
+    """Around `AgentLoopBase._cap_text_prompt_length`, which cuts the start off a long prompt and only logs that."""
+    original = loop_class._cap_text_prompt_length
+
+    @functools.wraps(original)
+    def cap(loop: Any, prompt_ids: list[int]) -> Any:
+        kept = original(loop, prompt_ids)
+        if len(kept) < len(prompt_ids) and (rollout := current_rollout()) is not None:
+            rollout.cut_prompts.append(list(kept))
+        return kept
+
+    loop_class._cap_text_prompt_length = cap
 
 
 async def run(original: Wrapper, loop: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -119,6 +156,8 @@ async def run(original: Wrapper, loop: Any, /, *args: Any, **kwargs: Any) -> Any
 
 
 async def _run_recorded(rollout: Rollout, original: Wrapper, loop: Any, args: Any, kwargs: Any) -> Any:
+    rollscope_span_id = rollout.trajectory.row.span_id  # noqa: F841 (py-spy reads it if the loop's code holds the GIL)
+    rollout.loop = loop
     rollout.takes_images = getattr(getattr(loop, "processor", None), "image_processor", None) is not None
     output = await original(loop, *args, **kwargs)
     if rollout.environment_rewards and output:

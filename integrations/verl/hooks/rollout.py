@@ -1,41 +1,53 @@
 """One verl rollout as it is being recorded: its identity, its generate calls and its outputs."""
 
+import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rollscope.integrations.verl.hooks.attempts import may_resume, recording_attempts
+from rollscope.integrations.verl.hooks.awaiting import works_for
 from rollscope.integrations.verl.hooks.images import count_images
-from rollscope.integrations.verl.hooks.written_calls import Ledger
 from rollscope.integrations.verl.options import TRAINER_KEY, Options, create_run, spool_of
-from rollscope.tracer import Recorder, Trajectory
+from rollscope.tracer import Recorder, Trajectory, current_trajectory
+from rollscope.tracer.tokens.chat_template import ChatTemplate
 
 # Every turn repeats these. They are on record where they first appear: in the dataset row, or in a tool's result.
 _REPEATED_MEDIA = frozenset({"image_data", "video_data", "audio_data", "mm_processor_output", "multi_modal_data"})
+UNTIED = "a request to the model came from a task that serves no one rollout, and was not recorded"
 
 
 class Rollout:
     def __init__(self, job: "JobRecorder", trajectory: Trajectory, dataset: Mapping[str, Any]) -> None:
         self.job, self.trajectory, self.dataset = job, trajectory, dataset
         self.guard = trajectory.recorder.losses.guard
-        self.ledger = Ledger(trajectory)
+        self.cut_prompts: list[list[int]] = []  # whose start verl cut off, and that no turn has sent yet
         self.takes_images = False
         self.environment_rewards: dict[object, float] = {}  # the total so far, for each environment in play
         self.environment_is_done = False
+        self.has_company = False  # Other rollouts have run in this process since it began.
+        self.loop: object = None  # verl's agent loop
+        self._own_tasks = {trajectory.task}
 
-    def close_turn(self) -> None:
-        with self.guard("the calls that never ran"):
-            self.ledger.settle("The loop parsed this call and passed it to no verl tool.")
-        self.ledger = Ledger(self.trajectory)
+    def owns_request(self) -> bool:
+        """A task inherits the rollout that started it, even if it is a gateway that goes on to serve all the others.
+
+        So a request counts only if it is tied to the rollout, comes from a task of its own, or can be no other's.
+        """
+        trajectory, task = self.trajectory, asyncio.current_task()
+        if task in self._own_tasks or trajectory.is_attached or not self.has_company:
+            return True
+        with self.guard("which rollout a request belongs to"):
+            if works_for(trajectory.task, getattr(self.loop, "__dict__", {}).values()):
+                self._own_tasks.add(task)
+        return task in self._own_tasks
 
     def record_outputs(self, output: Any) -> None:
         """Record what the loop returned: one `AgentLoopOutput`, or a list of them."""
-        self.close_turn()
         with self.guard("a loop's output"):
             for item in output if isinstance(output, list) else [output]:
                 rest = _fields(item, but=_REPEATED_MEDIA)
@@ -44,18 +56,17 @@ class Rollout:
                 ]
                 if images := count_images(item, self.job.tokenizer, has_processor=self.takes_images):
                     rest["images"] = images
-                self.trajectory.sequence(*tokens, **rest)
+                self.trajectory.sequence(*tokens, **rest, response_limit=self.job.response_length)
                 self.trajectory.note(extra_fields=item.extra_fields)
             if output and len(item.response_ids) >= self.job.response_length and not self.environment_is_done:
                 self.trajectory.end_reason = "response_length"
 
 
-_current: ContextVar[Rollout | None] = ContextVar("rollscope_rollout", default=None)
+_running: dict[Trajectory | None, Rollout] = {}
 
 
 def current_rollout() -> Rollout | None:
-    rollout = _current.get()
-    return rollout if rollout is not None and not rollout.trajectory.ended else None
+    return _running.get(current_trajectory())
 
 
 class JobRecorder:
@@ -79,16 +90,21 @@ class JobRecorder:
             trainer=config.get(TRAINER_KEY),
             seals=self.spool is None,
         )
+        if self.recorder.vocabulary and self.recorder.vocabulary.chat_template:
+            options = (settings.get("data") or {}).get("apply_chat_template_kwargs")
+            self.recorder.vocabulary.chat_template = ChatTemplate(tokenizer, options)
 
     @contextmanager
     def rollout(self, agent: str, dataset: Mapping[str, Any], **identity: Any) -> Iterator[Rollout]:
         with self.recorder.trajectory(agent, dataset=dataset, **identity) as trajectory:
             rollout = Rollout(self, trajectory, dataset)
-            _current.set(rollout)
+            if _running:  # If there are several, they have company already.
+                rollout.has_company = next(iter(_running.values())).has_company = True
+            _running[trajectory] = rollout
             try:
                 yield rollout
             finally:
-                rollout.close_turn()
+                del _running[trajectory]
 
 
 def trace_client(client: Any) -> None:
@@ -102,13 +118,20 @@ async def _traced_generate(generate: Callable[..., Awaitable[Any]], resumes: boo
     rollout = current_rollout()
     if rollout is None:
         return await generate(*args, **kwargs)
-    rollout.close_turn()
+    if not rollout.owns_request():
+        rollout.trajectory.has_all_turns = False
+        rollout.trajectory.recorder.losses.add(UNTIED, detail="Wrap it in rollscope.tracer.attach(trajectory_id).")
+        return await generate(*args, **kwargs)
     rollout.trajectory.end_reason = None  # Whatever seemed to end it, the loop went on.
 
     request = dict(zip(("request_id", "prompt_ids", "sampling_params"), args, strict=False))
     request |= {key: value for key, value in kwargs.items() if key not in _REPEATED_MEDIA}
     prompt_ids, sampling_params = request.pop("prompt_ids", None), request.pop("sampling_params", None)
     with rollout.trajectory.turn(prompt_ids, sampling_params, request=request) as turn:
+        if rollout.cut_prompts:
+            with rollout.guard("a prompt that was cut"):
+                turn.row.prompt_cut = prompt_ids in rollout.cut_prompts
+                rollout.cut_prompts = [prompt for prompt in rollout.cut_prompts if prompt != prompt_ids]
         if resumes:
             with recording_attempts(turn):
                 output = await generate(*args, **kwargs)

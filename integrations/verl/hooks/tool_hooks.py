@@ -14,6 +14,7 @@ from rollscope.integrations.verl import versions
 from rollscope.integrations.verl.hooks.deadline import DeadlineExceeded, within_deadline
 from rollscope.integrations.verl.hooks.rollout import Rollout, current_rollout
 from rollscope.tracer import ToolCall, current_tool_call
+from rollscope.tracer.operations import running_tool_call
 
 
 @dataclass
@@ -33,11 +34,12 @@ async def call_tool(original: Wrapper, loop: Any, /, *args: Any, **kwargs: Any) 
     """Around `ToolAgentLoop._call_tool`, which turns errors into text and cuts long results."""
     rollout, outer = current_rollout(), _dispatch.get()
     parsed: Any = args[0] if args else kwargs.get("tool_call")
-    if rollout is None or (outer is not None and outer.loop is loop) or not hasattr(parsed, "arguments"):
+    is_nested = outer is not None and outer.loop is loop and running_tool_call() is not None
+    if rollout is None or is_nested or not hasattr(parsed, "arguments"):
         return await original(loop, *args, **kwargs)
 
     dispatch = _Dispatch(loop)
-    with rollout.ledger.start(getattr(parsed, "name", ""), parsed.arguments, parsed) as call:
+    with rollout.trajectory.tool_call(getattr(parsed, "name", ""), parsed.arguments) as call:
         _dispatch.set(dispatch)
         try:
             outcome = await original(loop, *args, **kwargs)
@@ -94,10 +96,12 @@ async def release(original: Wrapper, tool: Any, /, *args: Any, **kwargs: Any) ->
 
 async def _run(run_tool: Wrapper, tool: Any, arguments: object, record: Callable[[ToolCall, Any], None]) -> Any:
     rollout, dispatched = current_rollout(), current_tool_call()
-    if rollout is None or (dispatched is not None and dispatched is _running.get()):
+    if rollout is None or (dispatched is not None and dispatched is _running.get() and not dispatched.has_turns):
         return await run_tool()
+    if dispatched is _running.get():  # a sub-agent's call, inside the call that runs that sub-agent
+        dispatched = None
     name = getattr(tool, "name", type(tool).__name__)
-    with nullcontext(dispatched) if dispatched else rollout.ledger.start(name, arguments) as call:
+    with nullcontext(dispatched) if dispatched else rollout.trajectory.tool_call(name, arguments) as call:
         call.retry()
         try:
             outcome = await _inside(rollout, call, run_tool)
@@ -127,7 +131,7 @@ async def _inside(rollout: Rollout, call: ToolCall, run_tool: Wrapper) -> Any:
 
 
 async def _named_for_py_spy(rollscope_span_id: str, run_tool: Wrapper) -> Any:
-    """When a tool freezes the interpreter, the scribe reads this argument from outside to learn which call it is."""
+    """When a tool freezes the interpreter, py-spy reads this argument from outside to learn which call it is."""
     return await run_tool()
 
 

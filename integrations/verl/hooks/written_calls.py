@@ -4,8 +4,9 @@ import json
 import re
 from typing import Any
 
-from rollscope.integrations.verl.hooks.call_formats import CallFormat, Parse, Written
-from rollscope.tracer import ToolCall, Trajectory
+from rollscope.integrations.verl.hooks.call_formats import Parse, Written
+from rollscope.tracer import Trajectory, Turn
+from rollscope.tracer.operations import WrittenCall
 
 # In JSON, in an attribute, or first in the call as in "call:search{", "functions.search:0" and "search<arg_key>".
 _NAME_IN_BROKEN_CALL = re.compile(
@@ -13,95 +14,50 @@ _NAME_IN_BROKEN_CALL = re.compile(
     r"|\A\s*(?:call:|functions\.)?([A-Za-z_][\w.-]{0,199})(?=\s*(?:[:{(<>]|\Z))"
 )
 _KIMI_ARGUMENTS = "<|tool_call_argument_begin|>"
+_CUT_BY: dict[str | None, str] = {
+    "length": "where it reached a length limit: max_tokens, rollout.max_model_len or data.max_response_length",
+    "abort": "where the engine aborted it",
+}
 
 
-class Ledger:
-    """One turn's calls. A parsed call waits here until the loop runs it, or until it is clear that it never will."""
+def enter_calls(turn: Turn, calls: list[Any], schemas: Any) -> list[WrittenCall]:
+    """Take note of calls that the parser returned."""
+    known = None if schemas is None else {schema.function.name for schema in schemas}
+    entered = [turn.wrote_call(call.name, call.arguments) for call in calls]
+    for call in entered:
+        call.is_unknown = known is not None and call.name not in known
+    return entered
 
-    def __init__(self, trajectory: Trajectory) -> None:
-        self._trajectory = trajectory
-        self._waiting: dict[int, Any] = {}  # verl's FunctionCall by position in the turn
-        self._discarded: dict[int, str] = {}  # by position, arguments that the parser could not read
-        self._accounted: list[ToolCall] = []
-        self._known_tools: set[str] | None = None
-        self.is_parsed = False
-        self.written = 0
-        self.malformed = 0
 
-    def enter(self, calls: list[Any], schemas: Any) -> None:
-        """Take note of calls that the parser returned."""
-        if schemas is not None:
-            self._known_tools = {schema.function.name for schema in schemas}
-        for call in calls:
-            self._waiting[self._next_position()] = call
+async def reconcile_calls(
+    trajectory: Trajectory, turn: Turn, written: list[Written], text: str, calls: list[Any], schemas: Any, parse: Parse
+) -> None:
+    """The same, and record those of `written` that it did not return. verl's parsers at most log them."""
+    remaining = list(calls)
+    if len(written) >= len(calls):
+        for item, count in zip(written, await _calls_from_each(written, text, len(calls), parse), strict=True):
+            if count:
+                enter_calls(turn, remaining[:count], schemas)[0].discarded = _discarded_arguments(item)
+                del remaining[:count]
+            else:
+                _record_unread(trajectory, turn, item)
+    enter_calls(turn, remaining, schemas)
 
-    async def reconcile(self, form: CallFormat, text: str, calls: list[Any], schemas: Any, parse: Parse) -> None:
-        """The same, and of the calls in `text` that it did not return. verl's parsers at most log those."""
-        written, remaining = form.find(text), list(calls)
-        if len(written) >= len(calls):
-            for item, count in zip(written, await _calls_from_each(written, text, len(calls), parse), strict=True):
-                if count:
-                    self._note_discarded_arguments(item)
-                    self.enter(remaining[:count], schemas)
-                    del remaining[:count]
-                else:
-                    self._record_malformed(item)
-        self.enter(remaining, schemas)
 
-    def start(self, name: str, arguments: object, parsed: Any = None) -> ToolCall:
-        """Record that a call runs. A loop that calls tools by itself does not say which `parsed` call this is."""
-        matches = [position for position, call in self._waiting.items() if call is parsed]
-        matches = matches or [position for position, call in self._waiting.items() if call.name == name]
-        if len(matches) > 1:
-            matches.sort(key=lambda position: not _has_arguments(self._waiting[position], arguments))
-        if matches:
-            del self._waiting[matches[0]]
-        return self._open(name, arguments, matches[0] if matches else self._next_position())
-
-    def settle(self, reason: str) -> None:
-        """Record the calls that are still waiting as never run."""
-        if not self._waiting:
-            return
-        # A loop may have recorded a call through the tracer's own API.
-        by_the_loop = [call.row.tool for call in self._trajectory.calls_this_turn if call not in self._accounted]
-        waiting, self._waiting = self._waiting, {}
-        for position, parsed in waiting.items():
-            if parsed.name in by_the_loop:
-                by_the_loop.remove(parsed.name)
-                continue
-            with self._open(parsed.name, parsed.arguments, position) as call:
-                is_unknown = self._known_tools is not None and parsed.name not in self._known_tools
-                call.fail(reason + " No tool has this name." * is_unknown, "dropped")
-
-    def _record_malformed(self, item: Written) -> None:
-        name = _NAME_IN_BROKEN_CALL.search(item.body)
-        self.malformed += 1
-        with self._open(name and name[name.lastindex or 0], item.body, self._next_position()) as call:
+def _record_unread(trajectory: Trajectory, turn: Turn, item: Written) -> None:
+    found = _NAME_IN_BROKEN_CALL.search(item.body)
+    name = found and found[found.lastindex or 0]
+    with trajectory.tool_call(name, item.body, position=turn.take_position(), turn=turn) as call:
+        if item.missing_end and turn.row.finish_reason in _CUT_BY:
+            call.fail(f"The reply ends inside this call, {_CUT_BY[turn.row.finish_reason]}.", "dropped")
+        else:
             call.fail(_why_malformed(item), "malformed")
 
-    def _note_discarded_arguments(self, item: Written) -> None:
-        """verl's kimi parser keeps a call whose arguments it cannot read, and runs it with none."""
-        _, found, arguments = item.body.partition(_KIMI_ARGUMENTS)
-        if found and not isinstance(_read_json(arguments), dict):
-            self._discarded[self.written] = arguments
 
-    def _open(self, name: str | None, arguments: object, position: int) -> ToolCall:
-        call = self._trajectory.tool_call(name, self._discarded.get(position, arguments), position=position)
-        if position in self._discarded:
-            call.span.add_event("arguments_discarded", {"message": "They are no JSON object, so the parser gave {}."})
-        self._accounted.append(call)
-        return call
-
-    def _next_position(self) -> int:
-        self.written += 1
-        return self.written - 1
-
-
-def _has_arguments(parsed: Any, arguments: object) -> bool:
-    try:
-        return bool(arguments in (parsed.arguments, json.loads(parsed.arguments)))
-    except Exception:  # Not JSON, or arguments such as arrays that have no plain equality.
-        return False
+def _discarded_arguments(item: Written) -> str | None:
+    """verl's kimi parser keeps a call whose arguments it cannot read, and runs it with none."""
+    _, found, arguments = item.body.partition(_KIMI_ARGUMENTS)
+    return arguments if found and not isinstance(_read_json(arguments), dict) else None
 
 
 async def _calls_from_each(written: list[Written], text: str, total: int, parse: Parse) -> list[int]:

@@ -33,8 +33,8 @@ CHECKS = [
     Check(
         "generated_not_trained",
         "warning",
-        meaning="A reply does not train whole. A cut at the length limit is exempt, as are its last two tokens if "
-        "more follows, since some token builders replace them.",
+        meaning="A reply of a context that trains does not train whole. A cut at the length limit is exempt, as is a "
+        "last token that opens the next message, such as GLM's `<|observation|>`.",
         advice="Check where the mask begins. A loop that drops or rewrites a reply must first return it in a "
         "sequence of its own.",
     ),
@@ -55,8 +55,48 @@ CHECKS = [
     Check(
         "undeclared_compression",
         "warning",
-        meaning="The loop [rewrote its context](compression.md#in-any-other-loop) without saying so",
+        meaning="The loop [rewrote a context](compression.md#in-any-other-loop) without saying so. A rewrite that "
+        "keeps the last reply is exempt if that reply ends a sequence of its own.",
         advice="Extend the ids that the server returned, and do not render the chat again. If the rewrite is meant, "
         "declare it with trajectory.compression().",
+    ),
+    Check(
+        "not_audited",
+        "warning",
+        meaning="A sequence trains, and the turns that it would be held against are not on record",
+        advice="Generate through verl's client from a task of the rollout's own. In a gateway that serves several "
+        "rollouts, wrap each request in rollscope.tracer.attach(trajectory_id).",
+    ),
+    Check(
+        "template_mismatch",
+        "warning",
+        meaning="What a prompt has between two replies is not what the chat template writes there",
+        advice="The model trains on a format that it will not be served in. Render all of a turn's new messages in "
+        "one call, and keep what the template puts after the reply's closing token.",
+    ),
+    Check(
+        "cut_prompt",
+        "warning",
+        meaning="verl cut the start off a prompt",
+        advice="Raise data.max_prompt_length. data.filter_overlong_prompts cannot count what a loop adds to a prompt.",
+    ),
+    Check(
+        "cut_reply",
+        "warning",
+        meaning="A sequence ends in a reply that the engine cut, although the response had room for more",
+        advice="Raise the limit for one turn: max_tokens in the loop's sampling parameters, or rollout.max_model_len.",
+    ),
+    Check(
+        "aborted_reply",
+        "warning",
+        meaning="A sequence holds a reply that the engine aborted, and that was not resumed",
+        advice="Look for a weight sync or a server's restart at that time. Resume such replies, or mask them.",
+        query="cut_reply",
+    ),
+    Check(
+        "rolled_back",
+        "info",
+        meaning="The loop declared that it took a reply back, with a compression of the kind `rollback`",
+        advice="Such a reply gets no gradient. If the model should learn to avoid it, keep it in the history.",
     ),
 ]

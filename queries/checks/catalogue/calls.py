@@ -6,7 +6,8 @@ CHECKS = [
     Check(
         "failed_call",
         "warning",
-        meaning="A tool raised or timed out. The signature is its error without numbers and ids.",
+        meaning="A tool raised, timed out, or [reported a failure](own-loop.md#tools-that-report-failure). "
+        "The signature is its error without numbers and ids.",
         advice="The model trains on this error as the tool's answer. Unless its own arguments caused it, fix the "
         "tool or its server.",
     ),

@@ -1,7 +1,10 @@
 SELECT
     run, step, trajectory_id, turn, tool AS signature,
-    format('{}: the model was shown other text than the {} characters that the tool returned', tool, length(result))
-        AS detail
+    IF((extras ->> 'truncated') = 'true',
+        format('{}: verl cut the result to {} characters', tool, length(coalesce(text, result))),
+        format('{}: the model was shown other text than the {} characters that the tool returned',
+            tool, coalesce(result_length, length(result)))
+    ) AS detail
 FROM stored.tool_calls
-JOIN (SELECT run, trajectory_id, span_id, text FROM stored.deliveries WHERE text IS NOT NULL) USING (run, trajectory_id, span_id)
-WHERE NOT contains(text, result)
+JOIN (SELECT run, trajectory_id, span_id, text FROM stored.deliveries) USING (run, trajectory_id, span_id)
+WHERE (extras ->> 'truncated') = 'true' OR (NOT contains(text, result) AND (extras ->> 'result_type') IS NULL)

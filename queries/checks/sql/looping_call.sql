@@ -3,10 +3,12 @@ SELECT
     format('{}: called {} times with the same arguments and the same {}', tool, count(*), IF(failed, 'error', 'result'))
         AS detail
 FROM (
-    SELECT run, step, trajectory_id, turn, tool, status <> 'ok' AS failed, hash(arguments, result, extras, error) AS exchange
+    SELECT run, step, trajectory_id, turn, context, tool, status <> 'ok' AS failed,
+        hash(arguments, result, extras, error) AS exchange
     FROM stored.tool_calls
+    LEFT JOIN (SELECT run, trajectory_id, turn, context FROM stored.turns) USING (run, trajectory_id, turn)
     ANTI JOIN (FROM stored.trajectories WHERE pruned) USING (run, trajectory_id)
     WHERE status IN ('ok', 'error', 'timeout', 'unknown_tool') AND coalesce(error, result) IS NOT NULL
 )
-GROUP BY run, step, trajectory_id, tool, failed, exchange
+GROUP BY run, step, trajectory_id, context, tool, failed, exchange
 HAVING count(*) >= IF(failed, 3, 4)

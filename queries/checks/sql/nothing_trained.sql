@@ -4,4 +4,4 @@ SELECT
 FROM stored.sequences
 SEMI JOIN (FROM stored.trajectories WHERE status = 'ok') USING (run, trajectory_id)
 GROUP BY run, step, trajectory_id
-HAVING max(len(mask_edges)) = 0
+HAVING max(len(mask_edges)) = 0 AND bool_and((metadata ->> 'masked') IS NULL)

@@ -22,14 +22,29 @@ CREATE VIEW audit.trained AS
 SELECT run, step, trajectory_id, sequence, prompt_tokens + mask_edges[i] AS start, prompt_tokens + mask_edges[i + 1] AS stop
 FROM (SELECT *, unnest(range(1, len(mask_edges), 2)) AS i FROM audit.sequences);
 
--- Each turn whose prompt a sequence begins with, and as much of its output as follows there unchanged.
+-- Each turn whose prompt a sequence begins with, and as much of its output as follows there unchanged. Of several
+-- turns with one prompt, it has the one that matches furthest, or all that wrote the very same reply.
 CREATE VIEW audit.replies AS
 SELECT
     run, s.step, trajectory_id, sequence, turn, t.prompt_tokens AS start, matched[turn + 1]::BIGINT AS stop,
-    coalesce(output_tokens, 0) AS output_tokens, s.prompt_tokens + response_tokens AS sequence_tokens
+    coalesce(output_tokens, 0) AS output_tokens, s.prompt_tokens + response_tokens AS sequence_tokens,
+    context, s.prompt_tokens AS response_start, at_limit, len(mask_edges) > 0 AS sequence_trains
 FROM stored.sequences AS s
 JOIN stored.turns AS t USING (run, trajectory_id)
-WHERE matched[turn + 1] >= t.prompt_tokens;
+WHERE matched[turn + 1] >= t.prompt_tokens
+QUALIFY rank() OVER (
+    PARTITION BY run, s.step, trajectory_id, sequence, start
+    ORDER BY stop DESC, IF(stop > start AND stop = start + output_tokens, NULL, turn) DESC NULLS FIRST
+) = 1;
+
+-- The contexts in which a sequence that trains ends. The others, such as a judge's, were never meant to train.
+CREATE VIEW audit.trained_contexts AS
+SELECT DISTINCT run, trajectory_id, arg_max(context, (start, turn = last_turn, turn)) AS context
+FROM audit.replies
+JOIN (SELECT run, trajectory_id, context, max(turn) AS last_turn FROM stored.turns GROUP BY ALL)
+    USING (run, trajectory_id, context)
+WHERE sequence_trains
+GROUP BY run, trajectory_id, sequence;
 
 -- The generated tokens that train, under the context that produced them.
 CREATE VIEW audit.trained_replies AS

@@ -56,7 +56,7 @@ async def roll_out(model, tmp_path, server, loop_class, **options):
         (
             "mask_early",
             lambda t: [
-                ("generated_not_trained", 2, t[2][1] - 1),
+                *[("generated_not_trained", i, t[i][1] - 1) for i in range(3)],
                 ("trained_not_generated", 0, t[1][0] - 1),
             ],
         ),

@@ -1,0 +1,15 @@
+WITH sequences AS (
+    SELECT
+        run, trajectory_id, sum(trained_tokens) AS trained_tokens,
+        coalesce(sum(trained_tokens) FILTER (is_audited), 0) AS audited_tokens
+    FROM segments
+    LEFT JOIN (SELECT run, trajectory_id, sequence, true AS is_audited FROM audit.sequences) USING (run, trajectory_id, sequence)
+    GROUP BY ALL
+)
+SELECT
+    step, coalesce(sum(trained_tokens), 0)::BIGINT AS trained_tokens, coalesce(sum(audited_tokens), 0)::BIGINT AS audited_tokens,
+    count(*) FILTER (trained_tokens IS NULL) AS rollouts_without_tokens
+FROM stored.trajectories
+LEFT JOIN sequences USING (run, trajectory_id)
+WHERE run = $run AND status = 'ok' AND NOT validate
+GROUP BY step

@@ -1,0 +1,197 @@
+"""Reads what a prompt adds after its parent's reply: which results reached the model, and which calls ran unseen.
+
+This decodes tokens, so it runs off the caller's thread, after the fact.
+"""
+
+import os
+from dataclasses import dataclass
+
+from rollscope.tracer import raw
+from rollscope.tracer.failures import FailureRule
+from rollscope.tracer.format.records import DeliveryRow, TemplateMismatchRow, ToolCallRow, TrajectoryRow, TurnRow
+from rollscope.tracer.operations import SpanRecorder, ToolCall, Turn, WrittenCall
+from rollscope.tracer.text import storable
+from rollscope.tracer.tokens.contexts import Placement
+from rollscope.tracer.tokens.deliveries import Delivery, find_deliveries, resembles
+from rollscope.tracer.tokens.deltas import WIDTH, unpack
+from rollscope.tracer.tokens.observations import MARKER, Message, calls_in, split_observation
+from rollscope.tracer.tokens.vocabulary import Vocabulary
+
+# The tool of an inferred call whose reply names none, as in a loop around `env.step`.
+ENVIRONMENT = "environment"
+# Room for the chat template around one result.
+TEMPLATE_TOKENS = 48
+NEVER_ANSWERED = "No tool was seen to run this call, and no later prompt has a result for it."
+
+
+@dataclass
+class Exchange:
+    """A turn, and what is on record between its parent's reply and its prompt."""
+
+    turn: TurnRow
+    parent: Turn | None
+    placement: Placement
+    calls: list[ToolCall]  # that have ended, and whose results no earlier prompt could have had
+    written: list[WrittenCall]  # in the parent's reply, and not seen to run
+    idle_since: int | None  # the end of the turn that the loop last waited for
+    failure_rule: FailureRule
+    infers_calls: bool
+
+
+class ExchangeReader:
+    def __init__(self, recorder: SpanRecorder, rollout: TrajectoryRow) -> None:
+        self._recorder, self._rollout = recorder, rollout
+        self._has_template_mismatch = False
+
+    def read(self, exchange: Exchange) -> None:
+        with self._recorder.losses.guard("what a prompt shows of the tools' results"):
+            if (vocabulary := self._recorder.vocabulary) is None:  # The loop's word is all that there is.
+                for call in exchange.calls:
+                    self._deliver(call.row, None if call.expected is None else Delivery(call.expected))
+                self._record_unseen(exchange, [], [])
+                return
+            observation = _observation(exchange, vocabulary)
+            messages = _after_last_reply(split_observation(observation))
+            unclaimed = self._match_results(exchange, observation, messages)
+            self._record_unseen(exchange, _results_among(unclaimed), messages)
+            self._check_template(exchange, observation, vocabulary)
+
+    def _match_results(self, exchange: Exchange, observation: str, messages: list[Message]) -> list[Message]:
+        """Record the delivery of each observed call. Returns the messages that are about none of them."""
+        calls = sorted(exchange.calls, key=lambda call: (call.row.turn or 0, call.row.position))
+        found, unclaimed = find_deliveries([call.expected for call in calls], observation, messages)
+        missing = [call for call, delivery in zip(calls, found, strict=True) if delivery is None and call.has_run]
+        for call, delivery in zip(calls, found, strict=True):
+            self._deliver(call.row, delivery)
+        if exchange.placement.is_rewrite:  # What stands in a result's place there is a placeholder or a summary.
+            return unclaimed
+        # The loop may have reformatted a result, or worded an error. Their order counts only if none is missing.
+        waiting = sorted([*missing, *exchange.written], key=_position)
+        answers = _results_among(unclaimed)
+        for index, answer in enumerate(answers):
+            if len(waiting) == len(answers):
+                owners = [call for call in missing if call is waiting[index] and _could_answer(answer, call)]
+            else:
+                owners = [call for call in missing if resembles(call.expected or call.row.error or "", answer.text)]
+            if len(owners) == 1:
+                self._deliver(owners[0].row, Delivery(answer.text))
+                missing.remove(owners[0])
+                unclaimed.remove(answer)
+        return unclaimed
+
+    def _deliver(self, call: ToolCallRow, delivery: Delivery | None) -> None:
+        if delivery is not None:
+            row = DeliveryRow(trajectory_id=call.trajectory_id, span_id=call.span_id, step=call.step)
+            row.text, row.copies = None if delivery.text == call.result else delivery.text, delivery.copies
+            self._recorder.write(row)
+
+    def _record_unseen(self, exchange: Exchange, answers: list[Message], messages: list[Message]) -> None:
+        """Record the calls that no hook saw: as inferred if the prompt answers them, and else as dropped."""
+        parent, written = exchange.parent, exchange.written
+        if parent is None:
+            return
+        if exchange.placement.reply_end is None:  # Without the reply, only a tool's message is an answer to it.
+            answers = [answer for answer in answers if answer.role == "tool" and written]
+        if not exchange.infers_calls:
+            answers = []
+        if answers and not written:
+            written = self._calls_in_reply(exchange, parent, answers)
+        is_shared = len(written) > 1 and bool(answers) and answers[0].role != "tool"
+        if is_shared or len(answers) > len(written) == 1:
+            answers = [answers[0]._replace(text="\n".join(answer.text for answer in answers))]
+        for index, call in enumerate(written):
+            row = self._row(exchange, parent, call)
+            if is_shared:  # One message answers them all, and which part is whose cannot be told.
+                row.metadata = self._recorder.encode({"shared_answer": answers[0].text}) if index == 0 else None
+            elif index < len(answers):
+                row.result = answers[index].text
+                if error := exchange.failure_rule.failure(row.result):
+                    row.status, row.error = "unknown_tool" if call.is_unknown else "error", error
+            else:
+                row.status, row.error = "dropped", call.explain(NEVER_ANSWERED)
+                row.source, row.started_at = "observed", row.ended_at
+            self._recorder.write(row)
+            self._deliver(row, None if row.result is None else Delivery(row.result))
+
+    def _calls_in_reply(self, exchange: Exchange, parent: Turn, answers: list[Message]) -> list[WrittenCall]:
+        """For a reply that no parser has read, or in which it found nothing."""
+        vocabulary = self._recorder.vocabulary
+        if vocabulary is None or not parent.row.output_ids:
+            return []
+        reply = storable(vocabulary.decode(unpack(parent.row.output_ids)))
+        calls = [] if parent.is_parsed else calls_in(reply)
+        for observed in parent.calls:
+            if match := next((call for call in calls if call[0] == observed.row.tool), None):
+                calls.remove(match)
+        if not (calls or parent.calls or parent.has_written_calls or exchange.calls):
+            calls = [(ENVIRONMENT, MARKER.sub("", reply).rpartition("</think>")[2].strip())]
+        elif (parent.calls or exchange.calls) and answers[0].role != "tool":
+            return []  # Beside calls that were seen, a user's message is no sign of another.
+        return [WrittenCall(name, arguments, parent.take_position()) for name, arguments in calls]
+
+    def _row(self, exchange: Exchange, parent: Turn, call: WrittenCall) -> ToolCallRow:
+        tool = storable(call.name)
+        return ToolCallRow(
+            trajectory_id=self._rollout.trajectory_id,
+            span_id=os.urandom(8).hex(),
+            parent_span_id=parent.row.parent_span_id,
+            name=f"execute_tool {tool}",
+            step=self._rollout.step,
+            status="ok",
+            started_at=exchange.idle_since or exchange.turn.started_at,
+            ended_at=exchange.turn.started_at,
+            attributes=raw.encode({"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool}),
+            turn=parent.row.turn,
+            position=call.position,
+            source="inferred",
+            tool=tool,
+            arguments=storable(call.arguments) if isinstance(call.arguments, str) else raw.encode(call.arguments),
+        )
+
+    def _check_template(self, exchange: Exchange, observation: str, vocabulary: Vocabulary) -> None:
+        turn, parent = exchange.turn, exchange.placement.parent
+        if self._has_template_mismatch or vocabulary.chat_template is None or exchange.placement.is_rewrite:
+            return
+        if parent is None or not parent.output_ids or parent.finish_reason != "stop" or not observation:
+            return
+        if any(MARKER.search(call.expected or "") for call in exchange.calls):
+            return
+        kept = parent.output_ids[: (turn.shared_tokens - (parent.prompt_tokens or 0)) * WIDTH]
+        if mismatch := vocabulary.chat_template.compare(vocabulary.decode(unpack(kept[-WIDTH:])) + observation):
+            self._has_template_mismatch = True
+            row = TemplateMismatchRow(trajectory_id=turn.trajectory_id, step=turn.step, turn=turn.turn)
+            row.token, (row.expected, row.found) = turn.shared_tokens, mismatch
+            self._recorder.write(row)
+
+
+def _observation(exchange: Exchange, vocabulary: Vocabulary) -> str:
+    ids, placement = exchange.turn.new_prompt_ids or b"", exchange.placement
+    if placement.reply_end is not None:
+        ids = ids[placement.reply_end * WIDTH :]
+    elif not exchange.written:  # Results come last, and the history before them may be long.
+        most = sum(len((call.expected or "").encode()) + TEMPLATE_TOKENS for call in exchange.calls)
+        ids = ids[max(0, len(ids) - most * WIDTH) :]
+    return storable(vocabulary.decode(unpack(ids)))
+
+
+def _after_last_reply(messages: list[Message]) -> list[Message]:
+    if messages and messages[-1].role == "assistant":
+        messages = messages[:-1]
+    replies = [index for index, message in enumerate(messages) if message.role == "assistant"]
+    return messages[replies[-1] + 1 :] if replies else messages
+
+
+def _results_among(messages: list[Message]) -> list[Message]:
+    """The tools' messages if there are any, and otherwise all that has text."""
+    results = [message for message in messages if message.role == "tool"]
+    return results or [message for message in messages if message.text and message.role != "system"]
+
+
+def _could_answer(message: Message, call: ToolCall) -> bool:
+    if message.role == "tool":
+        return True
+    return call.expected is None or not call.is_text or resembles(call.expected, message.text)
+
+
+def _position(call: ToolCall | WrittenCall) -> int:
+    return call.row.position if isinstance(call, ToolCall) else call.position

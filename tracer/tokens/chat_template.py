@@ -1,0 +1,86 @@
+"""Compares what a loop puts between two replies with what the chat template puts there.
+
+The messages' own text is left out on both sides, so the template is rendered once for each run of roles.
+"""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from rollscope.tracer.tokens.observations import HEADER, MARKER, Message, split_observation
+
+MAX_MESSAGES = 32
+MAX_GLUE_CHARACTERS = 4000
+_TEXT = "…"
+_REPLY = "rollscope probe reply"
+
+
+class Mismatch(NamedTuple):
+    expected: str
+    found: str
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None) -> None:
+        """Only `apply_chat_template(tokenize=False)` is called, which is safe beside the loop's own use."""
+        self._tokenizer, self._options = tokenizer, dict(options or {})
+        self._render = functools.lru_cache(256)(self._render)  # type: ignore[method-assign]
+
+    def compare(self, observation: str) -> Mismatch | None:
+        """`observation` starts with the reply's last token. None if it is right, or if that cannot be told."""
+        found = _after_closing_token(observation)
+        messages = split_observation(found)
+        said = [message for message in messages if message.role not in (None, "assistant")]
+        if not 0 < len(said) <= MAX_MESSAGES or not all(map(_is_plain, said)):
+            return None
+        if any(message.role == "assistant" for message in messages[:-1]):
+            return None
+        # A message that is rendered by itself gets the template's default system prompt in front of it.
+        opening = self._render(()).partition(_REPLY)[0]
+        said = [message for message in said if message.role != "system" or message.text not in opening]
+        expected = _after_closing_token(self._render(tuple(message.role for message in said)).partition(_REPLY)[2])
+        rendered = split_observation(expected)
+        probes = [message for message in rendered if message.role != "assistant"]
+        if len(probes) != len(said) or not all(_TEXT in probe.text for probe in probes):
+            return None  # The template drops such messages, or writes them in a way that is not understood here.
+        if any(message.is_tagged > probe.is_tagged for message, probe in zip(said, probes, strict=True)):
+            return None  # The tags are the loop's own, and so part of the text.
+        expected, found = _glue(expected, rendered), _glue(found, messages)
+        if len(found) > MAX_GLUE_CHARACTERS:
+            return None
+        pattern = rf"\s*{_TEXT}\s*".join(map(re.escape, expected.split(_TEXT)))
+        return None if re.fullmatch(pattern, found) else Mismatch(expected, found)
+
+    def _render(self, roles: tuple[str | None, ...]) -> str:
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
+        chat += [{"role": str(role), "content": _TEXT} for role in roles]
+        options = self._options | {"tokenize": False, "add_generation_prompt": True}
+        try:
+            return str(self._tokenizer.apply_chat_template(chat, **options))
+        except Exception:  # Templates raise whatever they like for a conversation that they do not take.
+            return ""
+
+
+def _after_closing_token(text: str) -> str:
+    """Which token closes a reply is the model's choice. One that opens the next message is kept."""
+    marker = MARKER.search(text)
+    if marker is None:
+        return ""
+    return text[marker.start() if HEADER.match(text, marker.start()) else marker.end() :]
+
+
+def _is_plain(message: Message) -> bool:
+    """Otherwise it is unclear where the message ends."""
+    return bool(message.text) and "tool_response>" not in message.text and not MARKER.search(message.text)
+
+
+def _glue(text: str, messages: list[Message]) -> str:
+    """The text up to the next reply's header. How the reply is begun for the model is the loop's own choice."""
+    parts, position = [], 0
+    for message in messages:
+        parts.append(text[position : message.start])
+        if message.role == "assistant":
+            return _TEXT.join(parts).rstrip()
+        position = message.start + len(message.text)
+    return _TEXT.join([*parts, text[position:]]).rstrip()
