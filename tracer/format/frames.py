@@ -21,6 +21,8 @@ _HEADER = struct.Struct("<4sII")
 _LABEL = struct.Struct("<BQ")
 # Memory that is used again is far cheaper than memory that is new, so a journal is read in pieces of this size.
 READ_BYTES = 256 << 10
+# A writer keeps its large values in a second journal, whose name is the writer's with this added.
+BULK_SUFFIX = ".bulk"
 
 encode_payload = msgspec.msgpack.Encoder().encode
 decode_row = msgspec.msgpack.Decoder(AnyRow).decode
@@ -44,6 +46,11 @@ class Frame(NamedTuple):
         label = _LABEL.pack(self.kind, self.key)
         checksum = zlib.crc32(self.payload, zlib.crc32(label))
         return b"".join((_HEADER.pack(MAGIC, len(label) + len(self.payload), checksum), label, self.payload))
+
+
+def writer_of(journal: str) -> str:
+    """The writer to which a segment belongs, given the first part of the segment's name."""
+    return journal.removesuffix(BULK_SUFFIX)
 
 
 class FrameReader:
