@@ -5,7 +5,7 @@ import re
 import tempfile
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from rollscope.integrations.errors import ConfigError, suggest
 from rollscope.integrations.export.settings import WANDB_MODES, WEAVE_CLOUD, check_status, is_url, parse_steps
 from rollscope.integrations.sizes import parse_size
+from rollscope.tracer.failures import DEFAULT_METADATA, DEFAULT_TEXT, FailureRule
 from rollscope.tracer.format.layout import RunDirectory, RunError
 from rollscope.tracer.stuck.thresholds import by_name
 
@@ -42,6 +43,7 @@ class Options:
     export_steps: list[str]
     export_status: list[str]
     export_finding: list[str]
+    tool_failure: FailureRule = field(default_factory=FailureRule)
     keep_arrays: bool = False  # the engine's large arrays, such as MoE routing, whole and not as shape and digest
 
     @classmethod
@@ -50,7 +52,7 @@ class Options:
         if section is not None and not isinstance(section, Mapping):
             raise ConfigError(f"+rollscope={section} sets no option. Name one, as in +rollscope.dir=PATH.")
         given: dict[Any, Any] = dict(section or {})
-        known = [field.name for field in fields(cls)]
+        known = [option.name for option in fields(cls)]
         unknown = [
             f"+rollscope.{key} is not an option. {suggest(str(key), known, '+rollscope.')}"
             for key in given
@@ -73,6 +75,7 @@ class Options:
             export_steps=_words(given, "export_steps", parse_steps),
             export_status=_words(given, "export_status", check_status),
             export_finding=_words(given, "export_finding", str),
+            tool_failure=_failure_rule(given),
             keep_arrays=_switch(given, "keep_arrays", default=False),
         )
 
@@ -122,6 +125,25 @@ def _words(given: dict[str, Any], key: str, check: Callable[[str], object]) -> l
         except ValueError as error:
             raise ConfigError(f"+rollscope.{key}: {error}") from None
     return words
+
+
+def _failure_rule(given: dict[str, Any]) -> FailureRule:
+    key, value = "+rollscope.tool_failure", given.get("tool_failure")
+    if value is False:
+        return FailureRule(None, None)
+    rule: Any = {} if value in (None, True) else value
+    if not isinstance(rule, Mapping) or set(rule) - {"text", "metadata"}:
+        raise ConfigError(f"{key} must be false, or have `text` and `metadata`, as in {key}.text=FAILED.")
+    text, metadata = rule.get("text", DEFAULT_TEXT), rule.get("metadata", DEFAULT_METADATA)
+    if not isinstance(text, str | None) or not isinstance(metadata, Mapping | None):
+        raise ConfigError(
+            f"{key}.text must be a pattern or null, and {key}.metadata must map keys to patterns, "
+            f"as in {key}.metadata.status=down."
+        )
+    try:
+        return FailureRule(text, {str(name): str(pattern) for name, pattern in (metadata or {}).items()})
+    except re.error as error:
+        raise ConfigError(f"{key}: {error.pattern!r} is no regular expression: {error}.") from None
 
 
 def default_directory() -> Path:
