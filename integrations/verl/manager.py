@@ -14,8 +14,8 @@ from rollscope.integrations.actors import extend_actor
 from rollscope.integrations.errors import ConfigError
 from rollscope.integrations.patching import Wrapper
 from rollscope.integrations.verl import versions
+from rollscope.integrations.verl.cluster.location import collect_records
 from rollscope.integrations.verl.cluster.sidecars import start_sidecars
-from rollscope.integrations.verl.cluster.spools import start_shipping
 from rollscope.integrations.verl.hooks import contract
 from rollscope.integrations.verl.hooks.numbering import numbered_rollouts
 from rollscope.integrations.verl.hooks.rollout import JobRecorder
@@ -63,7 +63,7 @@ async def start_recorded_workers(original: Wrapper, manager: Any, /, *args: Any,
             f"{type(manager).__name__} does not make its workers from self.agent_loop_workers_class, so nothing would "
             "be recorded. Have it do so, or derive its workers from rollscope.integrations.verl.TracedAgentLoopWorker."
         )
-    await ship_spools(manager.agent_loop_workers, manager.rollscope_recorder)
+    await ship_spools(manager.agent_loop_workers, manager.config, manager.rollscope_recorder)
 
 
 def start_job(config: Any) -> tuple[Any, Recorder]:
@@ -84,12 +84,11 @@ def start_job(config: Any) -> tuple[Any, Recorder]:
     return config, recorder
 
 
-async def ship_spools(actors: Iterable[Any], recorder: Recorder) -> None:
+async def ship_spools(actors: Iterable[Any], config: Any, recorder: Recorder) -> None:
     """Have the records of those actors shipped to the run that cannot write to it. Each has `rollscope_spool`."""
     # Waiting for the actors also makes one that cannot start stop the job now, not at its first rollout.
     spools = await asyncio.gather(*(actor.rollscope_spool.remote() for actor in actors))
-    if any(spools):
-        await start_shipping(set(filter(None, spools)), recorder.directory, recorder.writer)
+    await collect_records(config, recorder, spools)
 
 
 def check_job(config: Any) -> list[str]:
