@@ -39,8 +39,15 @@ class Phase(Operation[PhaseRow]):
     def start(self, name: str, attributes: dict[str, Any], parent: trace.Span | None = None) -> None:
         self.awaits_rollouts = bool(_NAMES_ROLLOUTS(name)) and not _NAMES_OTHER_WORK(name)
         if (outer := current_phase()) and outer.recorder is self.recorder and name != PAUSE_PHASE:
-            parent = parent or outer.span
+            parent = parent or outer._as_parent(self.row.step)
         super().start(name, attributes, parent)
+
+    def _as_parent(self, step: int | None) -> trace.Span:
+        """Below the job's phase each step has a trace of its own, as no viewer could open one of the whole job."""
+        if self.row.name != JOB_PHASE:
+            return self.span
+        own = self.span.get_span_context()
+        return trace.NonRecordingSpan(trace.SpanContext(own.trace_id ^ ((step or 0) + 1) % 2**64, own.span_id, False))
 
     def __enter__(self) -> Self:
         self._outer = _current.get()

@@ -18,6 +18,7 @@ from rollscope.queries.conversation.masks import LEFT_OUT, Masks, has_lost_a_mas
 from rollscope.queries.conversation.vocabularies import load_vocabulary
 from rollscope.queries.export.spans import SpanRecord
 from rollscope.tracer import raw
+from rollscope.tracer.stuck import ranks
 
 Attributes = dict[str, Any]
 
@@ -141,15 +142,23 @@ class SpanBuilder:
             "rollscope.reward": record.reward,
         }
         writer = self._follower.writers.get(record.writer)  # An imported span has none.
+        if record.context:
+            labels |= {"rollscope.context": record.context, "rollscope.parent_turn": record.parent_turn}
         if writer and record.kind in ("trajectory", "generate"):
             labels["gen_ai.provider.name"] = "verl"
         if record.kind == "trajectory":
-            names = ("validate", "group_id", "rollout_n", "sample_index", "end_reason", "advantage", "turns")
+            names = ("validate", "group_id", "rollout_n", "sample_index", "end_reason", "advantage", "fate", "turns")
             labels |= {f"rollscope.{name}": getattr(record, name) for name in (*names, "output_tokens", "compressions")}
             labels |= {"host.name": writer and writer.host, "process.pid": writer and writer.pid}
         elif record.kind == "generate":
             labels["rollscope.shared_tokens"] = record.shared_tokens
             labels["gen_ai.response.finish_reasons"] = record.stop_reason and [record.stop_reason]
+        elif record.kind == "context":
+            labels["gen_ai.operation.name"] = "invoke_agent"
+            labels["gen_ai.agent.name"] = record.context_name or f"context {record.context}"
+        elif record.kind == "phase":
+            labels |= {"gen_ai.conversation.id": None, "rollscope.phase": record.name}
+            labels |= {"host.name": writer and writer.host, "process.pid": writer and writer.pid}
         elif record.kind == "tool":
             labels["gen_ai.tool.type"] = "function"
         elif record.kind == "compression":
@@ -192,12 +201,15 @@ class SpanBuilder:
 
     def _mark_stuck(self, draft: Draft, call: OpenCall) -> None:
         draft.span_id, draft.name = marker_id(call.span_id), f"{draft.name} (stuck)"
+        if call.kind == "rollout":  # A trace has one root.
+            draft.record = draft.record._replace(parent_span_id=call.span_id)
         draft.ended_at = draft.record.started_at + int(call.age_seconds * 1e6)
         draft.error = f"Still open after {call.age_seconds:.0f} s ({call.cause})."
         draft.attributes |= {
             "error.type": "stuck",
             "rollscope.stuck.span_id": call.span_id,
             "rollscope.stuck.cause": call.cause,
+            "rollscope.stuck.ranks": ranks.summary(call.ranks) or None,
             "rollscope.mcp.server": call.server,
             "code.stacktrace": "\n".join(call.stack) or None,
             "host.name": call.host,

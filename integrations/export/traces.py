@@ -1,4 +1,7 @@
-"""Exports spans over OTLP: each once, when its rollout has ended or holds a stuck call."""
+"""Exports spans over OTLP: each once, when its rollout has ended or holds a stuck call.
+
+A span cannot be sent twice, so a live export holds a rollout's root back until the trainer has given it an advantage.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -11,11 +14,20 @@ from rollscope.integrations.export.transports import routing_headers
 from rollscope.queries import OpenCall, Store, stuck_calls
 from rollscope.queries.export.masks import masks_of_step
 from rollscope.queries.export.selection import selected_rollouts, selected_steps
-from rollscope.queries.export.spans import span_keys, span_records
+from rollscope.queries.export.spans import (
+    SpanRecord,
+    phase_records,
+    span_keys,
+    span_records,
+    trainers_step,
+    untrained_rollouts,
+)
+from rollscope.queries.reports.phases import EARLIER_STEPS
 
 _REJECTED = "were rejected"
 _KNOWN = "had been sent before (--again sends them again)"
 _WAITING = "wait for their rollouts to end"
+_UNTRAINED = "wait for their advantages"
 _UNTIMED = "are left out, because they were imported without times"
 
 
@@ -29,14 +41,18 @@ class TraceExport:
 
     def catch_up(self, store: Store, *, is_last: bool) -> bool:
         before = self._sender.accepted
+        if self._plan.selection.trajectories:  # One that is asked for by name may be of an abandoned attempt.
+            store = store.attempt("all")
         for run in store.runs:
+            awaited = _Trainers(store, run, is_last=is_last)
             stuck: dict[int | None, dict[str, OpenCall]] = defaultdict(dict)
             for call in stuck_calls(store, run=run, after=self._plan.after):
                 stuck[call.step][call.span_id] = call
             for step, version in selected_steps(store, run, self._plan.selection).items():
-                sight = (version, frozenset(stuck[step]))
+                trainers = awaited.of(step)
+                sight = (version, frozenset(stuck[step]), trainers)
                 if self._seen.get((run, step)) != sight:
-                    self._send_step(store, run, step, stuck[step])
+                    self._send_step(store, run, step, stuck[step], trainers)
                     self._seen[run, step] = sight
         return self._sender.accepted > before
 
@@ -45,21 +61,27 @@ class TraceExport:
         notes = [f"{count:,} {fate}." for fate, count in counts.items() if count]
         return " ".join([f"Sent {self._sender.accepted:,} spans to {self._sender.destination}.", *notes])
 
-    def _send_step(self, store: Store, run: str, step: int | None, stuck: dict[str, OpenCall]) -> None:
+    def _send_step(
+        self, store: Store, run: str, step: int | None, stuck: dict[str, OpenCall], trainers: frozenset[str]
+    ) -> None:
         weave = self._weave and self._weave(run)
         if run not in self._ledgers:
             routing = routing_headers(self._sender.destination)
             destination = f"{self._sender.destination} {weave}" + "".join(f" {name}={value}" for name, value in routing)
             self._ledgers[run] = Ledger.open(store, run, destination, state=self._plan.state, again=self._plan.again)
         ledger = self._ledgers[run]
-        due, rollouts = self._find_due(store, run, step, stuck, ledger.keys(step))
-        if not due:
+        sent, held = ledger.keys(step), _awaiting(store, run, step, trainers)
+        due, rollouts = self._find_due(store, run, step, stuck, sent, held)
+        phases = self._due_phases(store, run, step, stuck, sent)
+        if not (due or phases):
             return
-        masks = masks_of_step(store, run, step, list(rollouts)) if self._plan.content else {}
+        masks = masks_of_step(store, run, step, list(rollouts)) if self._plan.content and rollouts else {}
         builder = SpanBuilder(store, run, content=self._plan.content, weave=weave, masks=masks)
 
         def drafts() -> Iterator[Draft]:
-            for record in span_records(store, run, step, list(rollouts), content=self._plan.content):
+            for phase in phases:
+                yield builder.draft(phase, stuck.get(phase.span_id) if phase.status == "running" else None)
+            for record in span_records(store, run, step, list(rollouts), content=self._plan.content) if due else ():
                 call = stuck.get(record.span_id) if record.status == "running" else None
                 if key_of(record.trajectory_id, marker_id(call.span_id) if call else record.span_id) in due:
                     yield builder.draft(record, call)
@@ -68,8 +90,21 @@ class TraceExport:
             ledger.add(step, (draft.key for draft in batch))
             self._plan.progress(f"{run}, step {step}: {self._sender.accepted:,} spans sent")
 
-    def _find_due(
+    def _due_phases(
         self, store: Store, run: str, step: int | None, stuck: dict[str, OpenCall], sent: set[bytes]
+    ) -> list[SpanRecord]:
+        """They go with whole steps only, and Weave's agent view has no place for them."""
+        if self._weave is not None or not self._plan.selection.takes_whole_steps:
+            return []
+        return [
+            phase
+            for phase in phase_records(store, run, step, content=self._plan.content)
+            if (is_ended := phase.status != "running") or phase.span_id in stuck
+            if key_of(phase.trajectory_id, phase.span_id if is_ended else marker_id(phase.span_id)) not in sent
+        ]
+
+    def _find_due(
+        self, store: Store, run: str, step: int | None, stuck: dict[str, OpenCall], sent: set[bytes], held: set[str]
     ) -> tuple[set[bytes], set[str]]:
         """The keys of the spans to send now, and the rollouts that they are in."""
         statuses = selected_rollouts(store, run, step, self._plan.selection)
@@ -80,11 +115,14 @@ class TraceExport:
                 continue
             is_marked = span.is_open and span.span_id in stuck
             key = key_of(span.trajectory_id, marker_id(span.span_id) if is_marked else span.span_id)
-            is_settled = statuses[span.trajectory_id] != "running" or span.trajectory_id in troubled
+            has_ended = statuses[span.trajectory_id] != "running"
+            is_settled = has_ended or (span.trajectory_id in troubled and span.kind != "context")
             if key in sent:
                 counts[_KNOWN] += 1
             elif not span.is_timed:
                 counts[_UNTIMED] += 1
+            elif span.kind == "trajectory" and span.trajectory_id in held:
+                counts[_UNTRAINED] += 1
             elif is_marked or (is_settled and not span.is_open):
                 due.add(key)
                 rollouts.add(span.trajectory_id)
@@ -93,3 +131,33 @@ class TraceExport:
         counts[_KNOWN] = self._held_back.get((run, step), counts)[_KNOWN]  # not those that this export sent itself
         self._held_back[run, step] = counts
         return due, rollouts
+
+
+class _Trainers:
+    """The live processes from which advantages may still come."""
+
+    def __init__(self, store: Store, run: str, *, is_last: bool) -> None:
+        follower = store.runs[run]
+        alive = {writer for writer in follower.writers if follower.state_of(writer) in ("alive", "silent")}
+        self._writers, self._step = frozenset[str](), None
+        if alive and not is_last:
+            latest = sorted(step for step in store.step_versions(run) if step is not None)[-EARLIER_STEPS:]
+            self._step = trainers_step(store, run, latest)
+            named = {status.trainer for status in follower.writers.values()}
+            # Where no recorder names its trainer, only a phase or an update shows that there is one.
+            self._writers = frozenset(alive & named or (() if self._step is None else alive))
+
+    def of(self, step: int | None) -> frozenset[str]:
+        """None, once the trainer is so far ahead that it would drop this step's rollouts as stale."""
+        is_past = step is not None and self._step is not None and self._step - step > EARLIER_STEPS
+        return frozenset() if is_past else self._writers
+
+
+def _awaiting(store: Store, run: str, step: int | None, trainers: frozenset[str]) -> set[str]:
+    """The rollouts that wait for one of these trainers."""
+    writers = store.runs[run].writers
+    return {
+        rollout
+        for rollout, writer in (untrained_rollouts(store, run, step) if trainers else {}).items()
+        if writer in writers and writers[writer].trainer in (*trainers, None)
+    }

@@ -60,6 +60,10 @@ class SpanRecord(NamedTuple):
     delivered: str | None  # only if the model was shown other text than the result
     summary: str | None
     metadata: str | None
+    fate: str | None = None
+    context: int | None = None
+    context_name: str | None = None
+    parent_turn: int | None = None
 
 
 class ImportedRow(NamedTuple):
@@ -83,3 +87,21 @@ def span_keys(store: Store, run: str, step: int | None) -> Iterator[SpanKey]:
 def span_records(store: Store, run: str, step: int | None, ids: list[str], *, content: bool) -> Iterator[SpanRecord]:
     """Every span of the rollouts `ids`, in no order."""
     return store.stream("export/spans", SpanRecord, **within(run, step), ids=ids, content=content)
+
+
+def phase_records(store: Store, run: str, step: int | None, *, content: bool) -> list[SpanRecord]:
+    """The trainer's phases of a step. Their `trajectory_id` is only a trace id."""
+    rows = store.fetch("export/span_phases", dict, **within(run, step), content=content)
+    return [SpanRecord(**dict.fromkeys(SpanRecord._fields) | row) for row in rows]
+
+
+def untrained_rollouts(store: Store, run: str, step: int | None) -> dict[str, str]:
+    """The writer of each finished rollout that a trainer could still give an advantage, by its id."""
+    rows = store.fetch("export/span_untrained", dict, **within(run, step))
+    return {row["trajectory_id"]: row["writer"] for row in rows}
+
+
+def trainers_step(store: Store, run: str, steps: list[int]) -> int | None:
+    """The latest of these steps in which a trainer recorded a phase or an update."""
+    step: int | None = store.fetch("export/span_trainer", dict, run=run, steps=steps)[0]["step"]
+    return step

@@ -1,4 +1,4 @@
-"""What became of the generated tokens, and whether the rollouts that were thrown away differ from those that trained."""
+"""What became of the generated tokens, and whether discarded rollouts differ from those that trained."""
 
 import math
 from collections import defaultdict

@@ -23,8 +23,10 @@ _DEFINITIONS = {
     "rollscope has one advantage for each rollout.",
     r"response_length": f"{_OVER_SEQUENCES}, and a response includes tool results. rollscope's output tokens are only "
     "those that the model generated, in all of a rollout's turns.",
-    r"(training/)?num_turns/": "verl counts the prompt and each turn of the user or the tools too. rollscope counts generate calls.",
-    r"timing_s/gen$": "This is how long the trainer waited for its batch. In asynchronous training the rollouts take longer.",
+    r"(training/)?num_turns/": "verl counts the prompt and each turn of the user or the tools too. "
+    "rollscope counts generate calls.",
+    r"timing_s/gen$": "This is how long the trainer waited for its batch. "
+    "In asynchronous training the rollouts take longer.",
     r"val-core/": "verl reports each data source by itself, often by `acc`. rollscope's validation curve is the mean "
     "reward of all validation rollouts.",
 }
@@ -43,7 +45,7 @@ def metric_names(store: Store, run: str) -> list[str]:
 
 
 def metric_points(store: Store, run: str, names: Iterable[str]) -> list[MetricPoint]:
-    """One for each step and name, in order. Where a figure was logged twice, as after a resume, the later one counts."""
+    """One for each step and name, in order. Of a figure that was logged twice, as after a resume, the later counts."""
     return store.fetch("reports/trainer/metric_points", MetricPoint, run=run, names=list(names))
 
 

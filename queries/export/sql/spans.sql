@@ -12,7 +12,9 @@ WITH wanted AS MATERIALIZED (
         trajectory_id, sum(output_tokens)::BIGINT AS output_tokens, count(*) AS turns,
         any_value(IF($content, new_prompt_ids, NULL)) FILTER (turn = 0) AS new_prompt_ids,
         any_value(IF($content, prompt_text, NULL)) FILTER (turn = 0) AS prompt_text,
-        arg_max(IF($content, output_ids, NULL), turn) AS output_ids, arg_max(IF($content, output_text, NULL), turn) AS output_text
+        -- The last reply of the first context, and not that of a judge.
+        arg_max(IF($content, output_ids, NULL), (-context, turn)) AS output_ids,
+        arg_max(IF($content, output_text, NULL), (-context, turn)) AS output_text
     FROM generated GROUP BY trajectory_id
 ), compressed AS (
     SELECT
@@ -21,7 +23,11 @@ WITH wanted AS MATERIALIZED (
         arg_max_null(metadata ->> '$.summary', turn) AS summary
     FROM stored.compressions WHERE run = $run AND step IS NOT DISTINCT FROM $step GROUP BY trajectory_id
 ), outcomes AS (
-    SELECT trajectory_id, end_reason, reward, advantage FROM trajectories WHERE run = $run AND step IS NOT DISTINCT FROM $step
+    SELECT trajectory_id, end_reason, reward, advantage, fate FROM trajectories WHERE run = $run AND step IS NOT DISTINCT FROM $step
+), contexts AS MATERIALIZED (
+    FROM (#include export/span_contexts) SEMI JOIN wanted USING (trajectory_id)
+), context_turns AS (
+    SELECT trajectory_id, unnest(own_turns) AS turn, span_id AS context_span, started_in, context AS its_context FROM contexts
 ), every_span AS (
     SELECT 'trajectory' AS kind, *
     FROM (SELECT * EXCLUDE (end_reason, reward) FROM stored.trajectories WHERE run = $run AND step IS NOT DISTINCT FROM $step)
@@ -42,10 +48,15 @@ WITH wanted AS MATERIALIZED (
     UNION ALL BY NAME
     SELECT 'reward' AS kind, * FROM stored.rewards WHERE run = $run AND step IS NOT DISTINCT FROM $step
     UNION ALL BY NAME
+    SELECT 'context' AS kind, * FROM contexts
+    UNION ALL BY NAME
     SELECT 'other' AS kind, * FROM stored.other_spans WHERE run = $run AND step IS NOT DISTINCT FROM $step
 )
 SELECT
-    kind, trajectory_id, span_id, parent_span_id, name, step, status, writer, error, traceback, attributes, events,
+    kind, trajectory_id, span_id, name, step, status, writer, error, traceback, attributes, events,
+    IF(parent_span_id = context_turns.started_in, context_span, parent_span_id) AS parent_span_id,
+    coalesce(context, its_context) AS context, context_name, fate,
+    coalesce(forked_at, IF(turns_back BETWEEN 1 AND turn, turn - turns_back, NULL)) AS parent_turn,
     epoch_us(started_at) AS started_at, epoch_us(ended_at) AS ended_at,
     rollouts.agent, rollouts.validate, rollouts.group_id, rollouts.rollout_n, rollouts.sample_index, rollouts.tokenizer,
     turn, turns, end_reason, reward, advantage, shared_tokens, output_tokens, stop_reason,
@@ -54,3 +65,4 @@ SELECT
     IF($content, COLUMNS(['arguments', 'result', 'delivered', 'summary', 'metadata']), NULL) AS "\0"
 FROM every_span
 JOIN rollouts USING (trajectory_id)
+LEFT JOIN context_turns USING (trajectory_id, turn)

@@ -49,7 +49,8 @@ def test_a_steps_phases_and_its_wait_for_the_last_rollouts(recorder, run):
         ("Actor update", 1),
         ("Validation", 0),
     ]
-    assert phases[-1].status == "running" and phases[-1].end >= phases[-1].start
+    assert phases[-1].status == "running"
+    assert phases[-1].end >= phases[-1].start
     assert rollout_wait(store, name, 3).sentence == (
         "The trainer's GPUs waited 70.0 s for rollouts, of the step's 100.0 s. The last 2 rollouts took 51.0 s of that."
     )

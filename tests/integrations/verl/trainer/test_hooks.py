@@ -91,7 +91,8 @@ async def test_rewards_with_different_keys_kill_the_step_and_the_rollouts_withou
 
     found = tuples(
         run,
-        "SELECT t.group_id, detail FROM findings JOIN trajectories t USING (trajectory_id) WHERE kind = 'trainer_crash'",
+        """SELECT t.group_id, detail FROM findings JOIN trajectories t USING (trajectory_id)
+           WHERE kind = 'trainer_crash'""",
     )
     assert [group for group, _ in found] == ["sparse"] * 2
     assert "assemble_batch with KeyError: 'parsed'" in found[0][1]

@@ -104,6 +104,7 @@ def test_one_of_two_ranks_hangs_then_holds_the_gil_then_crashes(tmp_path, demo_m
             file, line, _ = parse_place(own_line(problem.calls[0].stack) or "")
             if text in linecache.getline(file, int(line or 0)):
                 return problem
+        return None
 
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch, Processes(job.files) as processes:
         env = job.environment(Path(scratch))
@@ -132,4 +133,5 @@ def test_one_of_two_ranks_hangs_then_holds_the_gil_then_crashes(tmp_path, demo_m
 
     crash = one(job.run, "FROM findings WHERE kind LIKE 'trainer%'")
     assert (crash["kind"], crash["step"]) == ("trainer_crash", 1)
-    assert "save_checkpoint" in crash["detail"] and "OSError: the disk has gone" in crash["detail"]
+    assert "save_checkpoint" in crash["detail"]
+    assert "OSError: the disk has gone" in crash["detail"]
