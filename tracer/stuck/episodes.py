@@ -26,6 +26,10 @@ class Episodes:
 
     def update(self, problems: list[Problem], calls: list[OpenCall], now: float) -> list[str]:
         """`calls` is all that waits now, stuck or not."""
+        current = {call.span_id: call for call in calls}
+        # First, since it reads the run. If that fails, nothing has changed and no message is lost.
+        waits = [call for episode in self._episodes.values() for call in episode.waits.values()]
+        lost = {call.span_id for call in waits if call.span_id not in current and self._was_lost(call)}
         messages = []
         for problem in problems:
             episode = self._episodes.get(problem.key) or self._moved_from(problem)
@@ -35,11 +39,10 @@ class Episodes:
             episode.problem = problem
             episode.waits |= {call.span_id: call for call in problem.calls}
 
-        current = {call.span_id: call for call in calls}
         for key, episode in list(self._episodes.items()):
             for span, call in list(episode.waits.items()):
                 if not _goes_on(call, current.get(span)):
-                    episode.lost_a_wait |= span not in current and self._was_lost(call)
+                    episode.lost_a_wait |= span in lost
                     del episode.waits[span]
             if episode.waits:
                 episode.seen_at = now
