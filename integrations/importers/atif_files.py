@@ -101,9 +101,10 @@ class AtifCollector:
         root.agent = storable(trajectory.agent.name)
         root.validate = own.get("validate") is True if self._validate is None else self._validate
         root.started_at, root.ended_at = min(reader.times, default=None), max(reader.times, default=None)
-        for name, value in (span_columns(trajectory.extra) | _own_columns(own) | _trial_columns(outcome)).items():
-            if value is not None:
-                setattr(root, name, value)
+        for columns in (span_columns(trajectory.extra), _own_columns(own), _trial_columns(outcome)):
+            for name, value in columns.items():
+                if value is not None:
+                    setattr(root, name, value)
         if root.status != "ok" and root.end_reason == "unknown":
             root.end_reason = root.status
         if root.group_id is not None and root.rollout_n is None:
@@ -113,7 +114,7 @@ class AtifCollector:
         missing += [name for name in ("step", "group_id", "reward") if getattr(root, name) is None]
         source = {"format": "atif", "file": "/".join(file.parts[-3:]), "line": entry.line, "inferred": ["delivered"]}
         kept = ("schema_version", "session_id", "trajectory_id", "agent", "notes", "final_metrics", "extra")
-        metadata = {
+        metadata: dict[str, Any] = {
             "imported": source | {"missing": missing},
             "atif": {name: msgspec.to_builtins(getattr(trajectory, name)) for name in kept},
             "reward_extra_info": _rewards(outcome),

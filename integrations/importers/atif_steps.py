@@ -48,7 +48,7 @@ class StepReader:
                 is_aside = extra.get("is_sidechain") is True
                 own = sidechains.setdefault(str(extra.get("agent_id")), _Context()) if is_aside else context
                 for reference, call in self._step(step, own, trajectory.agent):
-                    self.read(self._resolve(trajectory, reference), call and call.span_id, depth + 1)
+                    self.read(self._resolve(trajectory, reference), call.span_id if call else None, depth + 1)
             for unnamed in trajectory.subagent_trajectories or ():
                 self.read(unnamed, None, depth + 1)
             path = trajectory.continued_trajectory_ref
@@ -126,7 +126,7 @@ class StepReader:
 
     def _calls(self, step: atif.Step, context: _Context) -> dict[int, ToolCallRow]:
         """Returns the call that each result answers, by the result's identity."""
-        answered = {}
+        answered: dict[int, ToolCallRow] = {}
         for written, results in _match_results(step):
             texts = [atif.text_of(result.content) for result in results if result.content is not None]
             shown, own = "\n".join(texts) if texts else None, atif.ours(written.extra)
@@ -142,7 +142,7 @@ class StepReader:
             metadata = {"tool_call_id": written.tool_call_id} | {k: v for extra in extras for k, v in extra.items()}
             source = "inferred" if own.get("source") == "inferred" else "observed"
             row = self._rollout.call(context, call, **columns, source=source, metadata=raw.encode(metadata))
-            if shown is not None:
+            if shown is not None and own.get("delivered") is not False:
                 context.answered.append((row, None if shown == result else storable(shown)))
             answered |= dict.fromkeys(map(id, results), row)
         return answered

@@ -55,7 +55,7 @@ class SpanTree:
         for span in ordered:
             outer = self._enclosing[span.span_id]
             call = calls.get(outer.span_id) if outer else None
-            self._inside_call[span.span_id] = call.span_id if call else outer and self._inside_call[outer.span_id]
+            self._inside_call[span.span_id] = call.span_id if call else self.call_around(outer) if outer else None
             if self.kinds[span.span_id] == "tool":
                 # A client may put its server's name before the tool's.
                 is_copy = call is not None and _tool_of(call).endswith(_tool_of(span))

@@ -23,7 +23,7 @@ class Conversation:
 
 
 def root_row(trajectory_id: str, metadata: dict[str, Any], **columns: Any) -> TrajectoryRow:
-    defaults = {"status": "ok", "agent": "unknown", "end_reason": "unknown"}
+    defaults: dict[str, Any] = {"status": "ok", "agent": "unknown", "end_reason": "unknown"}
     return TrajectoryRow(
         trajectory_id=trajectory_id,
         span_id=derived_id(16, trajectory_id),
@@ -76,7 +76,7 @@ class RolloutRows:
         turn = conversation.latest.turn if conversation.latest else None
         position = self._positions[turn] = self._positions.get(turn, -1) + 1
         tool, error, result = (text and storable(text) for text in (call.tool, call.error, call.result))
-        span = self._child(f"execute_tool {tool or ''}".strip(), turn, position) | {"status": call.status}
+        span: dict[str, Any] = self._child(f"execute_tool {tool or ''}".strip(), turn, position) | {"status": call.status}
         row = ToolCallRow(**span | columns, turn=turn, position=position, tool=tool, result=result, error=error)
         row.parent_span_id = conversation.parent_span_id or row.parent_span_id
         row.arguments = storable(call.arguments)
