@@ -43,7 +43,15 @@ class BadInput(click.ClickException):
 
 
 def open_store(directory: Path) -> Store:
+    """When the command ends, it says which runs and files it had to do without."""
     try:
-        return Store(directory)
+        store = Store(directory)
     except RunError as error:
         raise BadInput(error) from None
+
+    def warn() -> None:
+        for sentence in store.left_out():
+            click.echo(f"Warning: {printable(sentence)}", err=True)
+
+    click.get_current_context().call_on_close(warn)
+    return store

@@ -17,7 +17,7 @@ from rollscope.queries.export.selection import Selection, selected_rollouts, sel
 from rollscope.queries.sql_files import read_sql
 from rollscope.queries.store import Store, define_views
 from rollscope.queries.store.duckdb_file import SMALL_FOLDERS, is_of_run
-from rollscope.queries.store.follower import EXPORTED_STEPS_FILE, RunFollower
+from rollscope.queries.store.follower import EXPORT_NOTES_FILE, RunFollower
 from rollscope.queries.store.tables import STATUS_TABLES
 from rollscope.tracer.format.layout import FORMAT_VERSION, RunError
 from rollscope.tracer.format.records import TABLES
@@ -101,7 +101,7 @@ def _copy_files(name: str, follower: RunFollower, file: Connection) -> None:
     paths = [run.manifest, *(path for folder in SMALL_FOLDERS for path in run.path.glob(f"{folder}/*.json"))]
     contents = {path.relative_to(run.path).as_posix(): path.read_bytes() for path in paths}
     contents[run.manifest.name] = msgspec.json.encode({"rollscope_format": FORMAT_VERSION})
-    contents[EXPORTED_STEPS_FILE] = msgspec.json.encode(follower.index.writer_steps)
+    contents[EXPORT_NOTES_FILE] = follower.export_notes()
     rows = {"run": [name] * len(contents), "path": list(contents), "content": list(contents.values())}
     file.from_arrow(pa.table(rows)).insert_into("stored.files")
 

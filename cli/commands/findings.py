@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from rollscope.cli.common import BadInput, directory_argument, open_store
-from rollscope.queries import QueryError
+from rollscope.queries import QueryError, Store
 from rollscope.queries.checks.findings import SEVERITIES, FindingGroup
 from rollscope.queries.checks.summary import summarise
 from rollscope.tracer.text import one_line
@@ -21,16 +21,20 @@ COLOURS = {"error": "red", "warning": "yellow", "info": "blue"}
 @click.command()
 @directory_argument
 @click.option("--step", "steps", type=int, multiple=True, help="Only this step. It can be repeated.")
+@click.option("--job", type=int, metavar="N", help="This job's steps, with those that a later job went back on.")
 @click.option("--severity", type=click.Choice(SEVERITIES), default="info", help="Leave out what is less severe.")
 @click.option("--json", "as_json", is_flag=True, help="Print one array, with an object for each kind and signature.")
-def findings(directory: Path, steps: tuple[int, ...], severity: str, as_json: bool) -> None:
-    """Summarise what is worth a look, by step. Exits 1 if any training data is wrong."""
+def findings(directory: Path, steps: tuple[int, ...], job: int | None, severity: str, as_json: bool) -> None:
+    """Summarise what is worth a look, by step. Exits 1 if any training data is wrong, or cannot be read."""
     store, wanted = open_store(directory), SEVERITIES[: SEVERITIES.index(severity) + 1]
+    store = _narrow(store, steps, job)
     try:
         by_run = {
             run: [group for group in summarise(store, run, steps or None) if group.severity in wanted]
             for run in sorted(store.runs)
+            if not steps or store.step_versions(run).keys() & steps
         }
+        damaged = {run for run in by_run if store.damaged_files(run, steps or None)}
     except QueryError as error:
         raise BadInput(f"Cannot read {directory}: {error}") from None
 
@@ -40,12 +44,28 @@ def findings(directory: Path, steps: tuple[int, ...], severity: str, as_json: bo
         click.echo(json.dumps(described, indent=2))
     else:
         for run, found in by_run.items():
-            _print_run(run, found)
-    raise SystemExit(1 if any(group.severity == "error" for group in groups) else 0)
+            _print_run(run, found, is_damaged=run in damaged)
+    raise SystemExit(1 if damaged or store.unreadable or any(group.severity == "error" for group in groups) else 0)
 
 
-def _print_run(run: str, groups: list[FindingGroup]) -> None:
-    click.secho(one_line(run) + ("" if groups else ": no findings"), bold=True)
+def _narrow(store: Store, steps: tuple[int, ...], job: int | None) -> Store:
+    """A step or a job that does not exist has no findings, which must not pass for health."""
+    if job is not None:
+        if job not in (jobs := {each.number for run in store.runs.values() for each in run.jobs}):
+            raise BadInput(f"There is no job {job} in {store.directory}. It has {len(jobs)}, counted from 1.")
+        store = store.attempt(job)
+    known = {step for run in store.runs for step in store.step_versions(run) if step is not None}
+    for step in sorted(set(steps) - known):
+        holders = [each.number for run in store.runs.values() for each in run.jobs if step in each.superseded_steps]
+        if holders and job is None:
+            raise BadInput(f"Step {step} was abandoned when training resumed. To see it, add --job {holders[-1]}.")
+        there = f"Its steps go from {min(known)} to {max(known)}." if known else "It has no numbered step."
+        raise BadInput(f"There is no step {step} in {store.directory}. {there}")
+    return store
+
+
+def _print_run(run: str, groups: list[FindingGroup], *, is_damaged: bool) -> None:
+    click.secho(one_line(run) + (": partly unreadable" if is_damaged else "" if groups else ": no findings"), bold=True)
     kinds = list(dict.fromkeys(group.kind for group in groups))
     for kind, members in groupby(sorted(groups, key=lambda g: kinds.index(g.kind)), key=lambda group: group.kind):
         signatures = list(members)

@@ -21,4 +21,5 @@ def sql(directory: Path, query: str, output_format: str) -> None:
         for line in FORMATS[output_format](run_query(store, query)):
             click.echo(line)
     except QueryError as error:
+        store.recover_from(error)  # Damage that a later row met is then named too.
         raise BadInput(error) from None

@@ -3,7 +3,8 @@
 import codecs
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Any
 
 import duckdb
@@ -34,7 +35,16 @@ class Result:
 
 def run_query(store: Store, query: str, cursor: duckdb.DuckDBPyConnection | None = None) -> Result:
     """Rows are streamed, so a `QueryError` can also come while they are read. `cursor` is one from `store.scoped`."""
-    connection = cursor or store.connection
+    try:
+        result = _start(cursor or store.connection, query)
+        return replace(result, rows=chain(list(islice(result.rows, 1)), result.rows))
+    except duckdb.Error as error:
+        if cursor or not store.recover_from(error):
+            raise
+        return _start(store.connection, query)
+
+
+def _start(connection: duckdb.DuckDBPyConnection, query: str) -> Result:
     if not connection.extract_statements(query):
         raise duckdb.InvalidInputException('The query is empty. Try "SHOW TABLES".')
     relation = connection.sql(query)

@@ -29,7 +29,7 @@ SEGMENT_BYTES = 64 << 20
 BATCH_ROWS = 1024
 SMALL_FOLDERS = ("writers", "tokenizers", "configs")
 
-_SMALL_FILE = re.compile(rf"(run|steps)\.json|({'|'.join(SMALL_FOLDERS)})/[\w-]+\.json", re.ASCII)
+_SMALL_FILE = re.compile(rf"(run|export)\.json|({'|'.join(SMALL_FOLDERS)})/[\w-]+\.json", re.ASCII)
 _FIX = "Give a run, a folder of runs, or a file from `rollscope export duckdb`."
 _SANDBOX: dict[str, Any] = {"enable_external_access": False, "autoload_known_extensions": False}
 

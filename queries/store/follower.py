@@ -29,7 +29,7 @@ LOST_AFTER = 600.0
 # A status file's own time stands in for its writer's clock, up to this far off. Beyond it, the run was copied.
 MAX_CLOCK_ERROR = 3600.0
 
-EXPORTED_STEPS_FILE = "steps.json"
+EXPORT_NOTES_FILE = "export.json"
 
 WriterState = Literal["alive", "silent", "exited", "lost"]
 
@@ -56,6 +56,13 @@ class _Tail:
     updates_of: Counter[str] = field(default_factory=Counter)  # by group
 
 
+class _ExportNotes(msgspec.Struct):
+    """What an export knew of its source, and its own rows cannot tell."""
+
+    steps: dict[str, WriterSteps] = {}  # of the whole run, so that the same rollouts of a part stay superseded
+    damage: list[tuple[str, str, int]] = []  # with the writer, the reason and the count
+
+
 class RunFollower:
     def __init__(self, directory: RunDirectory) -> None:
         self.directory = directory
@@ -68,10 +75,10 @@ class RunFollower:
         self._tails: dict[SegmentId, _Tail] = {}
         self._prune_log = self._read_prune_log()
         self.jobs: list[Job] = []
-        # An export of a part of a run notes the steps of the whole, so that the same rollouts stay superseded.
+        self._noted = _ExportNotes()
         with suppress(OSError, ValueError):
-            noted = (directory.path / EXPORTED_STEPS_FILE).read_bytes()
-            self.index.writer_steps |= msgspec.json.decode(noted, type=dict[str, WriterSteps])
+            self._noted = msgspec.json.decode((directory.path / EXPORT_NOTES_FILE).read_bytes(), type=_ExportNotes)
+            self.index.writer_steps |= self._noted.steps
 
     def poll(self) -> Changes:
         # The order matters. A writer says `exited` after its last record, and a segment is sealed before its journal
@@ -164,17 +171,25 @@ class RunFollower:
 
     def losses(self) -> Counter[tuple[str, str]]:
         """Counts by writer and reason."""
-        losses: Counter[tuple[str, str]] = Counter()
+        losses = self._damage()
+        for writer, status in self.writers.items():
+            for counts in (status.scribe_losses, status.heartbeat.losses):
+                losses.update({(writer, reason): count for reason, count in counts.items()})
+        return +losses
+
+    def export_notes(self) -> bytes:
+        damage = [(*key, count) for key, count in self._damage().items() if count]
+        return msgspec.json.encode(_ExportNotes(self.index.writer_steps, damage))
+
+    def _damage(self) -> Counter[tuple[str, str]]:
+        losses = Counter({(writer, reason): count for writer, reason, count in self._noted.damage})
         for segment, sealed in self.sealed.items():
             losses[segment.writer, _DAMAGED_JOURNAL] += sealed.contents.damaged
             for name, rows in sealed.missing_rows.items():
                 losses[segment.writer, f"rows are missing because sealed/{segment}/{name} is damaged or gone"] += rows
         for segment, tail in self._tails.items():
             losses[segment.writer, _DAMAGED_JOURNAL] += tail.reader.damaged(complete=tail.is_complete)
-        for writer, status in self.writers.items():
-            for counts in (status.scribe_losses, status.heartbeat.losses):
-                losses.update({(writer, reason): count for reason, count in counts.items()})
-        return +losses
+        return losses
 
     def clock_of(self, writer: str) -> float:
         return time.time() + self.clock_errors.get(writer, 0.0)

@@ -121,6 +121,16 @@ class Store:
         with self._database.lock, self._database.noticing_damage():
             return self.runs[run].damaged_files(steps)
 
+    def left_out(self) -> list[str]:
+        """A sentence for each run that could not be opened, and each file in which damage was met so far."""
+        files = [
+            f"{segment.folder / name} is damaged or gone, so its {rows:,} rows are left out."
+            for follower in self.runs.values()
+            for segment in list(follower.sealed.values())
+            for name, rows in segment.missing_rows.items()
+        ]
+        return [*(f"{run} is left out: {reason}" for run, reason in self.unreadable.items()), *files]
+
     def verify(self, *, run: str | None = None, steps: Collection[Step] | None = None) -> bool:
         """Read these steps' files through, and leave out those that are damaged. Returns whether it found any."""
         return self._verify(Scope(run, steps))

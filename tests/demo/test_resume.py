@@ -62,4 +62,6 @@ def test_the_views_show_two_jobs_and_the_curve_each_step_once(resumed):
 def dumped_reward(job, step):
     """The resumed job has written over the first one's dump."""
     rows = map(json.loads, (job.files / f"verl_train_dump/{step}.jsonl").read_text().splitlines())
-    return fmean({row["uid"].rpartition("_")[0]: row["score"] for row in rows}.values())
+    return fmean(
+        {row["uid"].rpartition("_")[0]: row["score"] for row in rows if not row["uid"].startswith("pad")}.values()
+    )

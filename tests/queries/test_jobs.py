@@ -8,9 +8,11 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rollscope.cli import main
 from rollscope.maintenance.duckdb_export import write_bundle
 from rollscope.maintenance.pruning import Pruner
 from rollscope.queries import Store, load_replay
@@ -81,6 +83,17 @@ def test_an_abandoned_attempt_can_still_be_read(resumed):
     first, second = jobs_of(store, RUN)
     assert (first.superseded_steps, first.is_restart, second.is_restart) == ([3, 4, 5], False, True)
     assert second.config_changes == [ConfigChange("actor.lr", 1e-6, 5e-7)]
+
+
+def test_findings_refuses_a_step_that_is_not_there(resumed):
+    def findings(*arguments):
+        result = CliRunner().invoke(main, ["findings", str(resumed[0]), *arguments])
+        return result.exit_code, result.output.splitlines()[-1]
+
+    assert findings("--step", "99") == (2, f"Error: There is no step 99 in {resumed[0]}. Its steps go from 1 to 3.")
+    assert findings("--step", "4") == (2, "Error: Step 4 was abandoned when training resumed. To see it, add --job 1.")
+    assert findings("--step", "4", "--job", "1")[0] == 1
+    assert findings("--job", "3")[0] == 2
 
 
 def test_pruning_keeps_the_newest_steps_of_the_line_that_survived(resumed, tmp_path):

@@ -178,3 +178,16 @@ def test_large_images_and_growing_arrays_are_stored_once_and_whole(recorder, run
     assert (
         one(run, "SELECT sum(octet_length(data)) AS size FROM stored.blobs")["size"] < len(pixels) + 1.5 * experts.size
     )
+
+
+def test_a_tools_returned_metadata_joins_its_notes(recorder, run):
+    with recorder.trajectory("agent") as trajectory:
+        for metadata in ({"rows": 0}, [1, 2], {1: 2}):
+            with trajectory.tool_call("search") as call:
+                call.note(shard=3)
+                call.returned("found", metadata=metadata)
+    assert [metadata for (metadata,) in tuples(run, "SELECT metadata FROM tool_calls ORDER BY position")] == [
+        {"shard": 3, "rows": 0},
+        {"shard": 3, "returned": [1, 2]},
+        {"shard": 3, "returned": {"$dict": [[1, 2]]}},
+    ]
