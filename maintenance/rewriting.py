@@ -27,7 +27,11 @@ from rollscope.tracer.format.sealed import SealedSegment
 _FIRST = ("trajectories", "turns", "deliveries")
 ROLLOUT_TABLES = (
     *_FIRST,
-    *(table for table in TABLES if table not in (*_FIRST, "batches", "blobs", "labels", "metrics", "phases")),
+    *(
+        table
+        for table in TABLES
+        if table not in (*_FIRST, "batches", "blobs", "labels", "long_results", "metrics", "phases")
+    ),
 )
 # An update's writer, step, group id, rollout number and time.
 UpdateKey = tuple[str, int | None, str, int, int]

@@ -16,7 +16,7 @@ import pyarrow as pa
 from rollscope.queries.store.jobs import Job, WriterSteps, find_jobs
 from rollscope.queries.store.step_index import Step, StepIndex
 from rollscope.tracer.format.contents import StepContents, contents_of
-from rollscope.tracer.format.frames import READ_BYTES, SegmentReader
+from rollscope.tracer.format.frames import READ_BYTES, SegmentReader, writer_of
 from rollscope.tracer.format.layout import RunDirectory, SegmentId
 from rollscope.tracer.format.records import Row, SpanRow, UpdateRow
 from rollscope.tracer.format.sealed import SealedSegment
@@ -96,7 +96,7 @@ class RunFollower:
         newest = dict(sorted([*self.sealed, *self._tails]))
         for segment, tail in self._tails.items():
             is_newest = newest[segment.writer] == segment.number
-            writer_is_gone = self.state_of(segment.writer) in ("exited", "lost")
+            writer_is_gone = self.state_of(writer_of(segment.writer)) in ("exited", "lost")
             tail.is_complete = writer_is_gone or not is_newest
             rows = tail.reader.open_rows(lost=writer_is_gone) if is_newest else []
             if self._replace_open_spans(segment, rows):

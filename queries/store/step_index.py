@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from rollscope.queries.store.jobs import WriterSteps
 from rollscope.tracer.format.contents import StepContents
+from rollscope.tracer.format.frames import writer_of
 from rollscope.tracer.format.layout import SegmentId
 
 Step = int | None
@@ -46,7 +47,7 @@ class StepIndex:
             self._segments[part.step].add(segment)
             self.step_of |= dict.fromkeys(part.trajectories, part.step)
             if is_of_job:
-                self._note_writer(segment.writer, part)
+                self._note_writer(writer_of(segment.writer), part)
             for group in set(part.groups) - self._groups[part.step]:
                 self._groups[part.step].add(group)
                 self._rollout_steps[group] = (*self._rollout_steps.get(group, ()), part.step)
