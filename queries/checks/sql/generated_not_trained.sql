@@ -22,10 +22,10 @@ WITH trained AS MATERIALIZED (
     SEMI JOIN (FROM audit.sequences WHERE len(mask_edges) > 0) USING (run, trajectory_id)
     LEFT JOIN placed USING (run, trajectory_id, turn)
     LEFT JOIN trained USING (run, trajectory_id, turn)
-    WHERE starts_late OR coalesce(tokens, 0) < least(
+    WHERE coalesce(tokens, 0) < output_tokens AND coalesce(first_untrained - prompt_tokens, 0) < least(
         output_tokens, until_the_limit, IF(followed >= firm_tokens, firm_tokens, NULL),
         IF(end_reason IN ('response_length', 'env_done'), until_the_end, NULL)
-    )
+    ) OR starts_late
 ), links AS MATERIALIZED (
     SELECT
         run, trajectory_id, turn, context, IF(turns_back = 0, -1, turn - turns_back) AS parent,

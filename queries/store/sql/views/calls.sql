@@ -10,7 +10,13 @@ SELECT
     (attributes ->> '$."rollscope.connect_seconds"')::DOUBLE AS connect_seconds,
     (attributes ->> '$."rollscope.call_seconds"')::DOUBLE AS call_seconds,
     source
-FROM stored.tool_calls AS call
+FROM (
+    -- As a subquery, it reads only the long results of the rows that a query keeps, and none unless it selects them.
+    SELECT * REPLACE (
+        coalesce((SELECT any_value(text) FROM stored.long_results WHERE digest = result_digest), result) AS result
+    )
+    FROM stored.tool_calls
+) AS call
 LEFT JOIN stored.deliveries AS delivery USING (run, trajectory_id, span_id);
 
 CREATE VIEW compressions AS
