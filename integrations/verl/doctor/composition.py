@@ -30,7 +30,7 @@ _TRAINER = Path(verl.__file__).parent / "trainer"
 # verl makes dataclasses of these, which refuse a key that they do not know. Elsewhere such a key is just never read.
 _STRICT = ("actor_rollout_ref.", "critic.")
 # Sections that take any key, behind a plus.
-_OPEN = re.compile(r"(_kwargs|\.override_\w*config|ray_kwargs\.ray_init|^rollscope)\.")
+_OPEN = re.compile(r"(_kwargs|\.override_\w*config|\.model\.lora|ray_kwargs\.ray_init|^rollscope)\.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,13 +125,14 @@ def _apply(item: Any, config: DictConfig, known: dict[str, bool], report: Report
             return
         elif key in known or _OPEN.search(key):
             meant, message, fix = key, f"{key} is not in verl's YAML, so it needs a plus.", f"+{item.input_line}"
-        elif meant := _nearest(key, known, cutoff=0.8):
+        elif (meant := _nearest(key, known, cutoff=0.6)) and _is_slip(key, meant):
             message, fix = f"{key} does not exist. The nearest key is {meant}.", setting(meant, value, known)
         else:  # Often a key that another release had. A fix that set a merely similar one would do harm.
-            similar = _nearest(key, known, cutoff=0.6)
-            hint = f" The nearest key is {similar}." if similar else ""
-            message = f"{key} does not exist in this verl.{hint} Remove it, or add a plus if your own code reads it."
-            report.add("error", "overrides", message)
+            hint = f" The nearest key is {meant}." if meant else ""
+            if ".megatron." in key and config.actor_rollout_ref.actor.get("megatron") is None:
+                hint = " Megatron's keys come with model_engine=megatron."
+            advice = "Correct it, remove it, or add a plus if your own code reads it."
+            report.add("error", "overrides", f"{key} does not exist.{hint} {advice}")
             return
         report.add("error", "overrides", message, fix)
         OmegaConf.update(config, meant, item.value(), force_add=True)
@@ -158,7 +159,20 @@ def is_open(key: str) -> bool:
 
 def nearest_sibling(key: str, known: dict[str, bool]) -> str:
     siblings = {other: in_yaml for other, in_yaml in known.items() if other.split(".")[:-1] == key.split(".")[:-1]}
-    return _nearest(key, siblings, cutoff=0.85)
+    meant = _nearest(key, siblings, cutoff=0.6)
+    return meant if _is_slip(key, meant) else ""
+
+
+def _is_slip(key: str, meant: str) -> bool:
+    """Whether `key` is `meant` with a typo, or with sections left out or put in."""
+    typed, real = key.split("."), meant.split(".")
+    if len(typed) == len(real):
+        return all(
+            sorted(a) == sorted(b) or difflib.SequenceMatcher(None, a, b).ratio() >= 0.9
+            for a, b in zip(typed, real, strict=True)
+        )
+    shorter, longer = sorted((typed, real), key=len)
+    return shorter[-1] == longer[-1] and set(shorter) <= set(longer)
 
 
 def _check_dataclass_keys(config: DictConfig, known: dict[str, bool], stock: set[str], report: Report) -> None:
@@ -173,7 +187,7 @@ def _check_dataclass_keys(config: DictConfig, known: dict[str, bool], stock: set
             del OmegaConf.select(config, section)[name]
         others = {other: in_yaml for other, in_yaml in known.items() if other != key}
         if meant := _nearest(key, others, cutoff=0.6):
-            fix = [] if OmegaConf.is_config(value) else [setting(meant, value, known)]
+            fix = [setting(meant, value, known)] if _is_slip(key, meant) and not OmegaConf.is_config(value) else []
             report.add("error", "overrides", f"{key} does not exist. The nearest key is {meant}.", *fix)
         else:
             report.add("error", "overrides", f"{key} does not exist. {suggest(name, fields)}")

@@ -53,7 +53,8 @@ def validate_with_verl(config: DictConfig, with_critic: bool, report: Report) ->
         validate(repaired, use_reference_policy=need_reference_policy(repaired), use_critic=with_critic)
     except Exception as error:
         cause = first_cause(error)
-        if cause.startswith(("ModuleNotFoundError", "PackageNotFoundError")):
+        # With LoRA it imports verl's vLLM package, whose own error for a missing vLLM is a ValueError.
+        if cause.startswith(("ModuleNotFoundError", "PackageNotFoundError")) or "vllm version None" in cause:
             report.add("unchecked", "verl", f"verl's own validation needs a package that is not here: {cause}")
         else:
             report.add("error", "verl", f"verl's own validation fails with {cause}")

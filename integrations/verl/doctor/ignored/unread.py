@@ -22,8 +22,8 @@ def check_unread(composed: Composed, chosen: Collection[str], entry: EntryPoint,
     """`chosen` are the keys of the overrides."""
     config, known = composed.config, composed.known
     values = flatten(OmegaConf.to_container(config))
-    # A section that is new or was empty is judged by its own name, as whatever reads it may pass it on whole.
-    sections = {key.rpartition(".")[0] for key in known}
+    # A section with no settings of its own takes any name. A new one is judged by its own, not by what it holds.
+    sections = {key.rpartition(".")[0] for key in known if not isinstance(values.get(key), dict)} | {""}
     added = {key for key in values.keys() - known.keys() if key.rpartition(".")[0] in sections}
     candidates = sorted(key for key in added | (values.keys() & known.keys() & set(chosen)) if _is_judged(key))
     used = _names_used(config, entry)

@@ -109,3 +109,9 @@ def test_a_tool_whose_module_is_missing_is_named(job):
     assert [message.split(": ")[2].split(". ")[0] for message in messages(report)] == [
         f"class_name is {name}, and there is no module {name.rpartition('.')[0] or 'in that name'}" for name in names
     ]
+
+
+def test_a_key_that_is_merely_similar_is_no_fix(job):
+    report = job.examine({"A.megatron.pipeline_model_parallel_size": 6, "data.min_response_length": 1})
+    assert [(error.check, error.fix) for error in report.at("error")] == [("overrides", ())] * 2
+    assert "model_engine=megatron" in messages(report)[0]
