@@ -1,0 +1,1 @@
+SELECT step, name, value FROM stored.metrics

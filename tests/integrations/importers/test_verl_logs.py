@@ -1,0 +1,75 @@
+"""verl's own loggers write the files."""
+
+import gzip
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from verl.utils.logger.aggregate_logger import concat_dict_to_str
+from verl.utils.tracking import FileLogger
+
+from rollscope.integrations.importers.verl_logs import MetricCollector
+from support.exported import invoke
+from support.runs import tuples
+
+STEPS = {
+    1: {"actor/entropy": np.float64(0.75), "actor/lr": 1e-06, "val-core/my set: hard/acc/mean@1": 0.5},
+    2: {"actor/entropy": np.float32(0.1), "global_seqlen/max": np.int64(900), "actor/pg_loss": -2.5},
+}
+EXPECTED = {(step, name): float(value) for step, data in STEPS.items() for name, value in data.items()}
+
+
+@pytest.fixture
+def file_log(tmp_path, monkeypatch):
+    monkeypatch.setenv("VERL_FILE_LOGGER_PATH", str(tmp_path / "experiment.jsonl"))
+    logger = FileLogger("project", "experiment")
+    for step, data in STEPS.items():
+        logger.log(data, step)
+    logger.finish()
+    return tmp_path / "experiment.jsonl"
+
+
+@pytest.fixture
+def console_log(tmp_path):
+    prefix = "\x1b[36m(TaskRunner pid=41)\x1b[0m "
+    lines = [
+        "[2026-01-01 10:00:00] {'trainer': {'global_step:9 - x:1'}}",
+        prefix + concat_dict_to_str({"actor/entropy": 9.0}, 2),  # before a restart
+        "Training Progress:  50%|#####| 1/2\r" + prefix + concat_dict_to_str(STEPS[1], 1),
+        prefix + concat_dict_to_str(STEPS[2], 2) + "\x1b[32m [repeated 2x across cluster]\x1b[0m",
+    ]
+    (tmp_path / "slurm-7.out.gz").write_bytes(gzip.compress("\n".join(lines).encode() + b"\n\xff\n"))
+    return tmp_path / "slurm-7.out.gz"
+
+
+@pytest.mark.parametrize("first", ["file_log", "console_log"])
+def test_either_log_gives_the_metrics_and_the_other_adds_nothing(request, tmp_path, file_log, console_log, first):
+    def imported(path):
+        result = invoke("import", path, "--into", tmp_path / "runs", "--name", "old")
+        assert result.exit_code == 0, result.output
+        return result.output
+
+    assert "Imported 6 values of the trainer's metrics, from 2 steps" in imported(request.getfixturevalue(first))
+    assert all("6 were there already" in imported(path) for path in (file_log, console_log))
+    stored = tuples(tmp_path / "runs", "SELECT step, name, value FROM metrics")
+    assert len(stored) == len(EXPECTED)
+    assert {(step, name): value for step, name, value in stored} == pytest.approx(EXPECTED)
+
+
+def test_a_log_without_metrics_is_refused(tmp_path):
+    (tmp_path / "train.log").write_text("Loading the model\nstep:3\n")
+    result = invoke("import", tmp_path / "train.log", "--into", tmp_path / "runs")
+    assert (result.exit_code, (tmp_path / "runs").exists()) == (2, False)
+
+
+@settings(max_examples=40)
+@given(st.dictionaries(st.from_regex(r"[a-z][a-z_/@.-]{0,20}", fullmatch=True), st.floats() | st.integers(-9, 2**40)))
+def test_whatever_verl_prints_is_read_back(tmp_path, data):
+    (tmp_path / "a.log").write_text(concat_dict_to_str(data, 5) + "\n")
+    collector = MetricCollector(tmp_path)
+    assert collector.read_console(tmp_path / "a.log") == bool(data)
+    expected = {(5, name): value for name, value in data.items()}
+    assert collector._values.keys() == expected.keys()
+    assert all(collector._values[key] == value or math.isnan(value) for key, value in expected.items())
