@@ -97,6 +97,7 @@ class JobRecorder:
     @contextmanager
     def rollout(self, agent: str, dataset: Mapping[str, Any], **identity: Any) -> Iterator[Rollout]:
         with self.recorder.trajectory(agent, dataset=dataset, **identity) as trajectory:
+            trajectory.failure_rule = self.options.tool_failure
             rollout = Rollout(self, trajectory, dataset)
             if _running:  # If there are several, they have company already.
                 rollout.has_company = next(iter(_running.values())).has_company = True

@@ -1,0 +1,307 @@
+"""What a prompt adds after a reply tells which results arrived, which calls ran, and whether the template was kept."""
+
+import asyncio
+import json
+import time
+
+import jinja2
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollscope.tracer import FailureRule, Recorder, attach, current_trajectory, tool
+from rollscope.tracer.tokens.chat_template import ChatTemplate
+from rollscope.tracer.tokens.deliveries import find_deliveries
+from rollscope.tracer.tokens.endings import finish_reason
+from rollscope.tracer.tokens.observations import calls_in, split_observation
+from rollscope.tracer.tokens.vocabulary import Vocabulary
+from support.episodes import OPEN_REPLY, TOKENIZER, ids, message
+from support.runs import rows, tuples
+
+
+def results(*texts):
+    return "\n" + message("user", "\n".join(f"<tool_response>\n{text}\n</tool_response>" for text in texts)) + OPEN_REPLY
+
+
+def from_user(text):
+    return "\n" + message("user", text) + OPEN_REPLY
+
+
+def written(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def delivered(texts, observation):
+    found, _ = find_deliveries(texts, observation, split_observation(observation))
+    return [each and tuple(each) for each in found]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (results("a", "b"), [("tool", "a"), ("tool", "b")]),
+        (from_user("two\nlines"), [("user", "two\nlines")]),
+        ("<|start_header_id|>ipython<|end_header_id|>\n\n7<|eot_id|>", [("tool", "7")]),
+        ("\n<start_of_turn>user\nhi<end_of_turn>\n<start_of_turn>model\n", [("user", "hi")]),
+        ("<|observation|>\n<tool_response>\n7\n</tool_response><|assistant|>", [("tool", "7")]),
+        ("<|start|>functions.f to=assistant<|channel|>commentary<|message|>7<|end|><|start|>assistant", [("tool", "7")]),
+        (from_user("<|vision_start|><|image_pad|><|vision_end|>"), [("user", "<|vision_start|><|image_pad|><|vision_end|>")]),
+        ("\n<information>7</information>\n", [(None, "<information>7</information>")]),
+    ],
+)
+def test_an_observation_is_split_into_messages(text, expected):
+    assert [each[:2] for each in split_observation(text) if each.role != "assistant"] == expected
+
+
+PIECES = ["<|im_start|>", "user\n", "<|im_end|>", "<tool_response>", "</tool_response>", "\n", " ", "x", "<|", "|>"]
+
+
+@given(st.lists(st.sampled_from(PIECES)).map("".join))
+def test_messages_lie_where_they_say_and_never_overlap(text):
+    position = 0
+    for each in split_observation(text):
+        assert each.start >= position
+        assert text[each.start : (position := each.start + len(each.text))] == each.text
+
+
+def test_calls_are_read_in_both_common_formats():
+    xml = "<tool_call>\n<function=run>\n<parameter=code>\n1\n</parameter>\n</function>\n</tool_call>"
+    assert calls_in(written("add", a=1) + "<tool_call>{</tool_call>" + xml) == [
+        ("add", '{"a": 1}'),
+        ("run", '{"code": "1"}'),
+    ]
+
+
+@given(st.lists(st.tuples(st.sampled_from(["4", "42", "user", "Weather in Lima: mild", "Weather in Lima: wet"]), st.booleans())))
+def test_only_results_that_are_there_are_delivered(calls):
+    texts, kept = [text for text, _ in calls], [text for text, is_kept in calls if is_kept]
+    found = delivered(texts, results(*kept) if kept else from_user("Go on."))
+    assert sorted(each for each in found if each) == sorted((text, 1) for text in kept)
+
+
+def test_a_cut_result_goes_to_the_call_that_it_is_from():
+    texts = ["Report of the day: nothing at all happened, at great length", "Report of the day: a storm came up"]
+    assert delivered(texts, results("Report of the day: a storm")) == [None, ("Report of the day: a storm", 1)]
+
+
+def test_copies_of_a_short_result_and_a_result_that_the_tokenizer_normalised():
+    assert delivered(["4"], results("4", "4")) == [("4", 2)]
+    assert delivered(["cafe\u0301"], results("caf\u00e9")) == [("cafe\u0301", 1)]
+
+
+@pytest.fixture
+def recorder(run):
+    return Recorder(run, tokenizer=TOKENIZER)
+
+
+def exchange(recorder, name, reply, observation, between=lambda trajectory: None):
+    opening, said = ids(message("user", "Go.") + OPEN_REPLY), ids(f"{reply}<|im_end|>")
+    with recorder.trajectory(name) as trajectory:
+        with trajectory.turn(opening) as turn:
+            turn.generated(said)
+        between(trajectory)
+        trajectory.turn(opening + said + ids(observation)).end()
+
+
+def observed(**returned):
+    def between(trajectory):
+        for name, text in returned.items():
+            with trajectory.tool_call(name) as call:
+                call.returned(text)
+                call.will_show(text)
+
+    return between
+
+
+def test_calls_are_inferred_from_a_reply_and_the_next_prompt(recorder, run):
+    two = written("tide") + written("wind")
+    exchange(recorder, "both ran", two, results("high", "Error: no vane"))
+    exchange(recorder, "one ran", two, results("high"))
+    exchange(recorder, "one answer for both", two, from_user("high and calm"))
+    exchange(recorder, "one was seen", two, results("high", "calm"), observed(wind="calm"))
+    exchange(recorder, "step", "<think>Hm.</think>row", from_user("You drift."), lambda _: time.sleep(0.05))
+    exchange(recorder, "nothing follows", "row", "")
+    exchange(recorder, "seen and nudged", written("tide"), results("high") + "Be brief.", observed(tide="high"))
+    exchange(recorder, "seen and left out", two, results("calm"), observed(tide="high", wind="calm"))
+    exchange(recorder, "seen and replaced by a nudge", written("tide"), from_user("Go on."), observed(tide="high"))
+    exchange(recorder, "seen and reworded", written("tide"), from_user("tide = HIGH"), observed(tide="tide: high"))
+
+    query = """SELECT agent, tool, source, c.status, delivered FROM tool_calls c JOIN trajectories t USING (trajectory_id)
+               ORDER BY t.started_at, tool"""
+    assert tuples(run, query) == [
+        ("both ran", "tide", "inferred", "ok", "high"),
+        ("both ran", "wind", "inferred", "error", "Error: no vane"),
+        ("one ran", "tide", "inferred", "ok", "high"),
+        ("one ran", "wind", "observed", "dropped", None),
+        ("one answer for both", "tide", "inferred", "ok", None),
+        ("one answer for both", "wind", "inferred", "ok", None),
+        ("one was seen", "tide", "inferred", "ok", "high"),
+        ("one was seen", "wind", "observed", "ok", "calm"),
+        ("step", "environment", "inferred", "ok", "You drift."),
+        ("seen and nudged", "tide", "observed", "ok", "high"),
+        ("seen and left out", "tide", "observed", "ok", None),
+        ("seen and left out", "wind", "observed", "ok", "calm"),
+        ("seen and replaced by a nudge", "tide", "observed", "ok", None),
+        ("seen and reworded", "tide", "observed", "ok", "tide = HIGH"),
+    ]
+    step = "SELECT arguments, epoch(ended_at - started_at) >= 0.05 FROM tool_calls WHERE tool = 'environment'"
+    assert tuples(run, step) == [("row", True)]
+
+
+class Sonar:
+    @tool
+    async def ping(self, depth, *, unit="m"):
+        await asyncio.sleep(0)
+        return {"depth": depth, "echo": sound(depth)}
+
+
+@tool(name="sounding")
+def sound(depth):
+    """Lowers the lead."""
+    if depth < 0:
+        raise ValueError("aground")
+    return f"{depth} fathoms", {"line": "hemp"}
+
+
+async def test_the_decorator_records_inside_a_rollout_and_only_calls_through_outside(recorder, run):
+    outside = await Sonar().ping(3)
+    with recorder.trajectory("agent"):
+        assert await Sonar().ping(3, unit="ft") == outside
+        assert await asyncio.to_thread(sound, 2) == ("2 fathoms", {"line": "hemp"})
+        with pytest.raises(ValueError, match="aground"):
+            sound(depth=-1)
+    ping, fine, failed = rows(run, "FROM tool_calls ORDER BY position")
+    assert (ping["tool"], json.loads(ping["arguments"])) == ("ping", {"depth": 3, "unit": "ft"})
+    assert json.loads(ping["result"])["depth"] == ping["metadata"]["depth"] == 3
+    assert (fine["tool"], fine["result"], fine["metadata"]) == ("sounding", "2 fathoms", {"line": "hemp"})
+    assert (failed["status"], failed["error"], failed["source"]) == ("error", "ValueError: aground", "observed")
+    assert sound.__doc__ == "Lowers the lead."
+
+
+def test_the_decorator_refuses_what_it_cannot_time():
+    with pytest.raises(TypeError, match="generator"):
+        tool(lambda: (yield))
+    with pytest.raises(TypeError, match="name="):
+        tool("search")
+
+
+def test_attach_finds_only_a_running_rollout(recorder):
+    with recorder.trajectory("first") as first, recorder.trajectory("second") as second:
+        with attach(first.id) as found:
+            assert found is current_trajectory() is first
+        with attach("no such id"):
+            assert current_trajectory() is None
+        assert current_trajectory() is second
+    with attach(first.id) as found:
+        assert found is None
+
+
+def test_time_in_a_queue_is_queue_time(recorder, run):
+    with recorder.trajectory("agent") as trajectory, trajectory.tool_call("search") as call, call.queued():
+        time.sleep(0.02)
+    assert tuples(run, "SELECT queue_seconds >= 0.02 FROM tool_calls") == [(True,)]
+
+
+@pytest.mark.parametrize(
+    ("text", "metadata", "failure"),
+    [
+        ("ERROR: no route", None, "ERROR: no route"),
+        ("Traceback (most recent call last):\n  File x\nKeyError: 1\n", None, "KeyError: 1"),
+        ("requests.ConnectionError: refused", None, "requests.ConnectionError: refused"),
+        ('{"error": "quota"}', None, '{"error": "quota"}'),
+        ("", {"run_status": "Timeout"}, "run_status: Timeout"),
+        ("no output", {"api_request_error": "reset"}, "api_request_error: reset"),
+        ("", {"is_error": True}, "is_error: true"),
+        ("Error correction is a field of coding theory.", None, None),
+        ("The log has one line: Error: disk full", None, None),
+        ('{"error": null, "hits": 3}', {"error": None, "last_error": "", "is_error": False}, None),
+        ("You moved.", {"success": False, "abs_error": 0.5, "status": "running", "parse_error": 0}, None),
+    ],
+)
+def test_the_default_rule_for_a_reported_failure(text, metadata, failure):
+    assert FailureRule().failure(text, metadata) == failure
+
+
+def test_a_rule_of_the_users_own(recorder, run):
+    with recorder.trajectory("agent") as trajectory:
+        trajectory.failure_rule = FailureRule("ALAS", {"exit_code": "[1-9].*"})
+        for text, code in (("ALAS, no", 0), ("Error: none", 0), ("done", 2)):
+            with trajectory.tool_call("run") as call:
+                call.returned(text, metadata={"exit_code": code})
+    assert tuples(run, "SELECT status, result, error FROM tool_calls ORDER BY position") == [
+        ("error", "ALAS, no", "ALAS, no"),
+        ("ok", "Error: none", None),
+        ("error", "done", "exit_code: 2"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("reply", "stop_reason", "sampling", "expected"),
+    [
+        ("Yes.<|im_end|>", "completed", {}, "stop"),
+        ("Yes, and", "completed", {}, "length"),
+        ("<search>x</search>", "completed", {"stop": ["</search>"]}, "stop"),
+        ("Yes!", "completed", {"stop_token_ids": ids("!")}, "stop"),
+        ("Yes", "stop", {}, "stop"),
+        ("Yes", None, {}, None),
+        ("Yes", None, {"max_tokens": 3}, "length"),
+        ("Yes", "length", {}, "length"),
+        ("", "aborted", {}, "abort"),
+        ("Ye", "abort", {}, "abort"),
+    ],
+)
+def test_why_a_reply_ended(reply, stop_reason, sampling, expected):
+    assert finish_reason(ids(reply), stop_reason, sampling, Vocabulary.of(TOKENIZER)) == expected
+
+
+class Template:
+    def __init__(self, source):
+        self.source = source
+
+    def apply_chat_template(self, messages, **options):
+        return jinja2.Template(self.source, keep_trailing_newline=True).render(messages=messages)
+
+
+GROUPING = """{% if messages[0].role != 'system' %}<|im_start|>system
+Be helpful.<|im_end|>
+{% endif %}{% for m in messages %}{% if m.role != 'tool' %}<|im_start|>{{ m.role }}
+{{ m.content }}<|im_end|>
+{% else %}{% if loop.previtem.role != 'tool' %}<|im_start|>user{% endif %}
+<tool_response>
+{{ m.content }}
+</tool_response>{% if loop.last or loop.nextitem.role != 'tool' %}<|im_end|>
+{% endif %}{% endif %}{% endfor %}<|im_start|>assistant
+"""
+HEADERS = """{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>
+
+{{ m.content }}<|eot_id|>{% endfor %}<|start_header_id|>assistant<|end_header_id|>
+
+"""
+OPENERS = "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}{% endfor %}<|assistant|>"
+LLAMA_TURN = "<|start_header_id|>user<|end_header_id|>\n\nhi<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n"
+END = "<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("template", "observation", "is_wrong"),
+    [
+        (GROUPING, END + results("a", " b \n"), False),
+        (GROUPING, END + from_user("hi") + "<think>\n", False),
+        (GROUPING, END + results("a </tool_response> b"), False),
+        (GROUPING, END + "<information>a</information>", False),
+        (GROUPING, END + results("a")[1:], True),
+        (GROUPING, END + "\n" + results("a"), True),
+        (GROUPING, END + END + results("a"), True),
+        (GROUPING, "." + results("a"), True),
+        (GROUPING, END + results("a").removesuffix(OPEN_REPLY), True),
+        (GROUPING, END + results("a").removesuffix(OPEN_REPLY) + results("b")[1:], True),
+        (GROUPING, END + "\n" + message("system", "Be helpful.") + from_user("hi")[1:], True),
+        (GROUPING, END + "\n" + message("system", "Time is short.") + from_user("hi")[1:], False),
+        (HEADERS, "<|eot_id|>" + LLAMA_TURN, False),
+        (HEADERS, "<|eot_id|><|begin_of_text|>" + LLAMA_TURN, True),
+        (OPENERS, "<|user|>\nhi<|assistant|>", False),
+        ("{{ messages.raises() }}", END + results("a")[1:], False),
+    ],
+)
+def test_glue_is_held_against_the_chat_template(template, observation, is_wrong):
+    assert (ChatTemplate(Template(template)).compare(observation) is not None) is is_wrong
