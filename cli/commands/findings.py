@@ -9,8 +9,9 @@ import click
 
 from rollscope.cli.common import BadInput, directory_argument, open_store
 from rollscope.queries import QueryError, Store
+from rollscope.queries.checks.coverage import coverage_of_runs
 from rollscope.queries.checks.findings import SEVERITIES, FindingGroup
-from rollscope.queries.checks.summary import summarise
+from rollscope.queries.checks.summary import summarise_runs
 from rollscope.tracer.text import one_line
 
 SHOWN_STEPS = 12
@@ -30,10 +31,11 @@ def findings(directory: Path, steps: tuple[int, ...], job: int | None, severity:
     store = _narrow(store, steps, job)
     try:
         by_run = {
-            run: [group for group in summarise(store, run, steps or None) if group.severity in wanted]
-            for run in sorted(store.runs)
+            run: [group for group in found if group.severity in wanted]
+            for run, found in summarise_runs(store, steps or None).items()
             if not steps or store.step_versions(run).keys() & steps
         }
+        coverage = {} if as_json else coverage_of_runs(store, steps or None)
         damaged = {run for run in by_run if store.damaged_files(run, steps or None)}
     except QueryError as error:
         raise BadInput(f"Cannot read {directory}: {error}") from None
@@ -45,6 +47,8 @@ def findings(directory: Path, steps: tuple[int, ...], job: int | None, severity:
     else:
         for run, found in by_run.items():
             _print_run(run, found, is_damaged=run in damaged)
+            if sentence := coverage[run].sentence:
+                click.secho("\n" * bool(found) + sentence, fg=None if coverage[run].is_complete else "yellow")
     raise SystemExit(1 if damaged or store.unreadable or any(group.severity == "error" for group in groups) else 0)
 
 

@@ -1,17 +1,17 @@
 """How much of what a run trained on the token audit could check."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from rollscope.queries.store import Store
-from rollscope.queries.store.step_cache import Step, gather
+from rollscope.queries.store.step_cache import Step, fetch_by_step
 
 
 @dataclass(frozen=True)
 class Coverage:
     """Of the training rollouts that have ended well."""
 
-    step: Step = None
     trained_tokens: int = 0
     audited_tokens: int = 0
     rollouts_without_tokens: int = 0  # such as those that were imported from text
@@ -38,11 +38,26 @@ class Coverage:
         return " ".join(parts)
 
 
-def audit_coverage(store: Store, run: str, steps: Iterable[Step] | None = None) -> Coverage:
-    def compute(batch: list[Step]) -> list[tuple[Step, Coverage]]:
-        return [(row.step, row) for row in store.fetch("store/audit_coverage", Coverage, run=run, steps=batch)]
+@dataclass(frozen=True)
+class _StepCoverage(Coverage):
+    run: str = ""
+    step: Step = None
 
-    rows = gather(store, run, "audit coverage", compute, steps=steps).rows
+
+def audit_coverage(store: Store, run: str, steps: Iterable[Step] | None = None) -> Coverage:
+    """Each step is read again only when it has changed."""
+    return _total(fetch_by_step(store, run, "store/audit_coverage", _StepCoverage, steps=steps).rows)
+
+
+def coverage_of_runs(store: Store, steps: Collection[Step] | None = None) -> dict[str, Coverage]:
+    """Of every run, in one query."""
+    by_run = defaultdict(list)
+    for row in store.fetch("store/audit_coverage", _StepCoverage, steps=steps):
+        by_run[row.run].append(row)
+    return {run: _total(by_run[run]) for run in store.runs}
+
+
+def _total(rows: list[_StepCoverage]) -> Coverage:
     return Coverage(
         trained_tokens=sum(row.trained_tokens for row in rows),
         audited_tokens=sum(row.audited_tokens for row in rows),

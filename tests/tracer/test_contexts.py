@@ -44,7 +44,13 @@ def place_after_two_turns(messages, request_ids=("lead", "lead"), **request):
     return row.context, placement.parent and placement.parent.turn, placement.is_rewrite
 
 
-CONTINUES, REWRITES, BRANCHES, FORKS, IS_NEW = (0, 1, False), (0, 1, True), (1, 0, False), (1, 1, False), (1, None, False)
+CONTINUES, REWRITES, BRANCHES, FORKS, IS_NEW = (
+    (0, 1, False),
+    (0, 1, True),
+    (1, 0, False),
+    (1, 1, False),
+    (1, None, False),
+)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,9 @@ from support.runs import rows, tuples
 
 
 def results(*texts):
-    return "\n" + message("user", "\n".join(f"<tool_response>\n{text}\n</tool_response>" for text in texts)) + OPEN_REPLY
+    return (
+        "\n" + message("user", "\n".join(f"<tool_response>\n{text}\n</tool_response>" for text in texts)) + OPEN_REPLY
+    )
 
 
 def from_user(text):
@@ -44,8 +46,14 @@ def delivered(texts, observation):
         ("<|start_header_id|>ipython<|end_header_id|>\n\n7<|eot_id|>", [("tool", "7")]),
         ("\n<start_of_turn>user\nhi<end_of_turn>\n<start_of_turn>model\n", [("user", "hi")]),
         ("<|observation|>\n<tool_response>\n7\n</tool_response><|assistant|>", [("tool", "7")]),
-        ("<|start|>functions.f to=assistant<|channel|>commentary<|message|>7<|end|><|start|>assistant", [("tool", "7")]),
-        (from_user("<|vision_start|><|image_pad|><|vision_end|>"), [("user", "<|vision_start|><|image_pad|><|vision_end|>")]),
+        (
+            "<|start|>functions.f to=assistant<|channel|>commentary<|message|>7<|end|><|start|>assistant",
+            [("tool", "7")],
+        ),
+        (
+            from_user("<|vision_start|><|image_pad|><|vision_end|>"),
+            [("user", "<|vision_start|><|image_pad|><|vision_end|>")],
+        ),
         ("\n<information>7</information>\n", [(None, "<information>7</information>")]),
     ],
 )
@@ -72,7 +80,11 @@ def test_calls_are_read_in_both_common_formats():
     ]
 
 
-@given(st.lists(st.tuples(st.sampled_from(["4", "42", "user", "Weather in Lima: mild", "Weather in Lima: wet"]), st.booleans())))
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["4", "42", "user", "Weather in Lima: mild", "Weather in Lima: wet"]), st.booleans())
+    )
+)
 def test_only_results_that_are_there_are_delivered(calls):
     texts, kept = [text for text, _ in calls], [text for text, is_kept in calls if is_kept]
     found = delivered(texts, results(*kept) if kept else from_user("Go on."))
@@ -126,8 +138,8 @@ def test_calls_are_inferred_from_a_reply_and_the_next_prompt(recorder, run):
     exchange(recorder, "seen and replaced by a nudge", written("tide"), from_user("Go on."), observed(tide="high"))
     exchange(recorder, "seen and reworded", written("tide"), from_user("tide = HIGH"), observed(tide="tide: high"))
 
-    query = """SELECT agent, tool, source, c.status, delivered FROM tool_calls c JOIN trajectories t USING (trajectory_id)
-               ORDER BY t.started_at, tool"""
+    query = """SELECT agent, tool, source, c.status, delivered
+               FROM tool_calls c JOIN trajectories t USING (trajectory_id) ORDER BY t.started_at, tool"""
     assert tuples(run, query) == [
         ("both ran", "tide", "inferred", "ok", "high"),
         ("both ran", "wind", "inferred", "error", "Error: no vane"),

@@ -7,9 +7,10 @@ WITH sequences AS (
     GROUP BY ALL
 )
 SELECT
-    step, coalesce(sum(trained_tokens), 0)::BIGINT AS trained_tokens, coalesce(sum(audited_tokens), 0)::BIGINT AS audited_tokens,
+    run, step, coalesce(sum(trained_tokens), 0)::BIGINT AS trained_tokens,
+    coalesce(sum(audited_tokens), 0)::BIGINT AS audited_tokens,
     count(*) FILTER (trained_tokens IS NULL) AS rollouts_without_tokens
 FROM stored.trajectories
 LEFT JOIN sequences USING (run, trajectory_id)
-WHERE run = $run AND status = 'ok' AND NOT validate
-GROUP BY step
+WHERE status = 'ok' AND NOT validate
+GROUP BY run, step

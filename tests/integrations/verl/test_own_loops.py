@@ -22,7 +22,6 @@ from support.shapes import SHAPES, Chat, CuedServer, roll_out
 from support.verl_parts import native_tool
 
 
-
 @pytest.fixture(scope="module")
 def healthy(model, tmp_path_factory):
     """Two rollouts of each shape, each shape in a run of its own."""
@@ -49,7 +48,8 @@ def test_healthy_rollouts_of_every_shape_give_no_finding(healthy):
 
 def test_each_shape_has_its_tree(healthy):
     query = """SELECT run, list_sort(list(parents)) AS value FROM (
-        SELECT run, trajectory_id, count(parent_turn) || ' of ' || count(*) AS parents FROM turns GROUP BY run, trajectory_id, context
+        SELECT run, trajectory_id, count(parent_turn) || ' of ' || count(*) AS parents
+        FROM turns GROUP BY run, trajectory_id, context
     ) GROUP BY run, trajectory_id"""
     assert by_shape(healthy, query) == {  # for each context, how many of its turns have a parent
         "stock": ["1 of 2"],
@@ -183,7 +183,10 @@ async def test_a_rollouts_own_tasks_are_known_however_it_waits_for_them():
 
     for outer in WAYS_TO_WAIT:
         assert await outer(ask()), outer
-        for inner in set(WAYS_TO_WAIT) - {through_a_thread}:
+        # Nothing leads from a rollout down through `as_completed` or a thread to a task that is only kept.
+        for inner in WAYS_TO_WAIT:
+            if inner is awaited_later and outer in (as_completed, through_a_thread):
+                continue
 
             async def nested(inner=inner):
                 return await inner(ask())
@@ -273,7 +276,12 @@ class SwallowsItsErrors(BaseTool):
     [(None, [0, 1]), (False, []), ({"text": "BUSY"}, [1, 2]), ({"metadata": {"status": "success"}, "text": None}, [3])],
 )
 async def test_a_tool_that_reports_failure(model, tmp_path, run, rule, failed):
-    answers = [("Error: the box is down", {}), ("", {"status": "api_error"}), ("BUSY", {}), ("42", {"status": "success"})]
+    answers = [
+        ("Error: the box is down", {}),
+        ("", {"status": "api_error"}),
+        ("BUSY", {}),
+        ("42", {"status": "success"}),
+    ]
     replies = {f"Case {n}.": call("box", text=text, metrics=metrics) for n, (text, metrics) in enumerate(answers)}
     tools = [native_tool("box") | {"class_name": f"{__name__}.SwallowsItsErrors"}]
     config = make_config(model, tmp_path, {"rollscope.tool_failure": rule}, tools=tools)
