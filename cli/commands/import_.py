@@ -24,7 +24,7 @@ from rollscope.tracer.text import one_line
 def import_(
     paths: tuple[Path, ...], into: Path, name: str | None, kind: str | None, rootless: bool, tokenizer: Path | None
 ) -> None:
-    """Read verl's or uni-agent's dumps, ATIF or OTLP JSON into a run. Importing again adds only what is new."""
+    """Read verl's dumps or logs, uni-agent's dumps, ATIF or OTLP JSON into a run. A repeat adds only what is new."""
     from rollscope.integrations.importers.batch import Import, assign_runs
     from rollscope.integrations.importers.target import Target
     from rollscope.integrations.importers.uni_agent_dumps import load_tokenizer
@@ -44,6 +44,9 @@ def import_(
             if target.new_spans or target.known_rollouts:
                 has_rollouts = True
                 click.echo(one_line(reading.summary()))
+            if reading.metrics.new or reading.metrics.known:
+                has_rollouts = True
+                click.echo(one_line(reading.metrics.summary()))
     except RunError as error:
         progress.clear()
         raise BadInput(error) from None

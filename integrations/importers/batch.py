@@ -15,6 +15,7 @@ from rollscope.integrations.importers.target import Target
 from rollscope.integrations.importers.traces import TraceCollector
 from rollscope.integrations.importers.uni_agent_dumps import SessionReader, is_session_dump
 from rollscope.integrations.importers.verl_dumps import DumpReader, is_dump_row
+from rollscope.integrations.importers.verl_logs import MetricCollector, is_console_name, is_log_row
 from rollscope.tracer import secrets
 from rollscope.tracer.format.layout import RunDirectory, RunError
 
@@ -29,7 +30,7 @@ _FILE = re.compile(r".+\.(jsonl?|ndjson)(\.gz)?", re.IGNORECASE)
 _GENERIC_WORD = r"(verl|train|training|val|valid|validation|eval|rollouts?|dumps?|data|dir|generations|traces|logs?)"
 _UNI_AGENT_FOLDER = r"step_\d+|session-sample-.+"
 _GENERIC = re.compile(rf"{_GENERIC_WORD}([-_]{_GENERIC_WORD})*|trajector(y|ies)|{_UNI_AGENT_FOLDER}", re.IGNORECASE)
-_FORMATS = "verl's rollout dumps (<step>.jsonl), uni-agent's, ATIF or OTLP JSON"
+_FORMATS = "verl's rollout dumps (<step>.jsonl) or logs, uni-agent's dumps, ATIF or OTLP JSON"
 _FOREIGN = 'it has neither "input" and "output", nor "resourceSpans", nor "agent" and "steps"'
 
 
@@ -64,7 +65,8 @@ def _files_in(root: Path, warn: Callable[[str], None]) -> list[Path]:
         subfolders[:] = [] if is_run else [name for name in subfolders if not name.startswith(".")]
         for link in filter(os.path.islink, (Path(folder, name) for name in subfolders)):
             warn(f"The folder {link} is left out, because it is a symbolic link. Name it to import it.")
-        files += [Path(folder, name) for name in names if _FILE.fullmatch(name) and name[0] != "." and not is_run]
+        names = [name for name in names if _FILE.fullmatch(name) or is_console_name(name)]
+        files += [Path(folder, name) for name in names if name[0] != "." and not is_run]
     return sorted(filter(Path.is_file, files), key=lambda file: (file.parent, len(file.name), file.name))
 
 
@@ -106,7 +108,7 @@ class Import:
         tokenizer: Tokenizer | None = None,
     ) -> None:
         self._target, self._validate, self._warn, self._progress = target, validate, warn, progress
-        self._traces = TraceCollector(target)
+        self._traces, self.metrics = TraceCollector(target), MetricCollector(target.path)
         self._atif = AtifCollector(target, validate, warn)
         self._sessions, self._has_tokenizer = SessionReader(target, validate, tokenizer), tokenizer is not None
         self.problems = self.padding_rows = self.rows_of_other_kind = self.held_traces = self.bad_scores = 0
@@ -138,6 +140,7 @@ class Import:
         if self._sessions.sessions and not self._has_tokenizer:
             self._warn("uni-agent's dumps have only token ids. For text and tool calls, import with --tokenizer MODEL.")
         self._target.seal()
+        self.metrics.write()
 
     def summary(self) -> str:
         target = self._target
@@ -152,6 +155,8 @@ class Import:
         return " ".join([imported, *(f"{count:,} {note}." for note, count in notes.items() if count)])
 
     def _read_file(self, file: Path, place: str) -> None:
+        if is_console_name(file.name) and self.metrics.read_console(file):
+            return
         name = f"{file.absolute().parent.name}/{file.name}"
         dump = DumpReader(file, name, self._target, self._validate)
         damage: list[Damage] = []
@@ -160,7 +165,7 @@ class Import:
             self._progress(f"{place}, {name}, line {item.line:,}: {self._target.new_rollouts:,} rollouts imported")
             if isinstance(item, Damage):
                 found = [item]
-            elif any(is_known(item.value) for is_known in (is_otlp, is_dump_row, is_atif, is_session_dump)):
+            elif any(known(item.value) for known in (is_otlp, is_dump_row, is_atif, is_session_dump, is_log_row)):
                 is_ours, found = True, [Damage(item.line, problem) for problem in self._take(item, file, dump, name)]
             else:
                 is_foreign, found = True, [Damage(item.line, _FOREIGN)]
@@ -168,6 +173,10 @@ class Import:
             damage += found[: REPORTS_FOR_A_FILE - len(damage)]
             if damaged > MAX_FOREIGN_LINES and not is_ours:
                 break
+        if not (is_ours or _FILE.fullmatch(file.name)) and (
+            is_console_name(file.name) or self.metrics.read_console(file)  # Other programs' logs are no damage.
+        ):
+            return
         dump.finish()
         self._report_scores(file, dump.bad_scores)
         self.padding_rows += dump.padding_rows
@@ -204,6 +213,8 @@ class Import:
             try:
                 if is_dump_row(entry.value):
                     dump.add(entry)
+                elif is_log_row(entry.value):
+                    self.metrics.add_row(entry.value)
                 elif is_atif(entry.value):
                     self._atif.add(file, entry)
                 elif not self._sessions.add(file, entry):
