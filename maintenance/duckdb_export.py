@@ -5,7 +5,7 @@ turn's whole prompt would grow with the square of a rollout's length.
 """
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +13,24 @@ import duckdb
 import msgspec
 import pyarrow as pa
 
+from rollscope.queries.conversation.text_views import copy_messages
 from rollscope.queries.export.selection import Selection, selected_rollouts, selected_steps
 from rollscope.queries.sql_files import read_sql
 from rollscope.queries.store import Store, define_views
-from rollscope.queries.store.duckdb_file import SMALL_FOLDERS, is_of_run
+from rollscope.queries.store.duckdb_file import SMALL_FOLDERS, batch_rows, in_pieces, is_of_run
 from rollscope.queries.store.follower import EXPORT_NOTES_FILE, RunFollower
 from rollscope.queries.store.tables import STATUS_TABLES
 from rollscope.tracer.format.layout import FORMAT_VERSION, RunError
 from rollscope.tracer.format.records import TABLES
 
-BATCH_ROWS = 2048
+INSERT_BYTES = 16 << 20
 STEPS_AT_ONCE = 8
-_SETTINGS: dict[str, Any] = {"autoinstall_known_extensions": False, "memory_limit": "2GB"}
+_SETTINGS: dict[str, Any] = {
+    "autoinstall_known_extensions": False,
+    "memory_limit": "400MB",
+    "threads": 2,
+    "max_vacuum_tasks": 0,  # Merging row groups would hold up to 2,048 large values in memory at once.
+}
 _SCHEMAS = ("stored", "audit")
 _OWNED_UPDATES = "SELECT * EXCLUDE (rollout_step) FROM stored.owned_updates"
 
@@ -46,6 +52,7 @@ def write_bundle(store: Store, selection: Selection, output: Path, progress: Cal
                         empty = source.table(f"stored.{table}").limit(0).to_arrow_table()
                         file.from_arrow(empty).create(f"stored.{table}")
                 rollouts = sum(_copy_run(store, run, selection, file, progress) for run in store.runs)
+                copy_messages(store, file)
                 define_views(file)
             if not rollouts and selection != Selection():
                 raise RunError(f"No rollout in {store.directory} matches the filters, so nothing was written.")
@@ -78,7 +85,7 @@ def _copy_run(store: Store, run: str, selection: Selection, file: Connection, pr
 
 def _copy_steps(source: Connection, ids: list[str] | None, file: Connection) -> None:
     """With `ids`, only the rows of those rollouts."""
-    for table in TABLES.keys() - {"blobs"}:
+    for table in TABLES.keys() - {"blobs", "long_results"}:
         # An update takes its rollout's id along, as the rollouts that it was chosen among may be left behind.
         rows = source.sql(_OWNED_UPDATES) if table == "updates" else source.table(f"stored.{table}")
         if ids is None:
@@ -92,8 +99,23 @@ def _copy_blobs(source: Connection, run: str, file: Connection) -> None:
     named = [
         file.sql(read_sql("maintenance/export_blobs"), params={"table": t, "run": run}).to_arrow_table() for t in tables
     ]
-    if len(digests := pa.concat_tables(named)):
-        _append(file, "blobs", _matching(source, source.table("stored.blobs"), digests))
+    _copy_named(source, "blobs", pa.concat_tables(named)["digest"], file)
+    calls = file.table("stored.tool_calls").filter(is_of_run(run)).filter("result_digest IS NOT NULL")
+    _copy_named(source, "long_results", calls.select("result_digest").to_arrow_table()[0], file)
+
+
+def _copy_named(source: Connection, table: str, digests: pa.ChunkedArray, file: Connection) -> None:
+    """The first row with each of these digests. A join could choose to hold the large side in memory."""
+    wanted = set(digests.to_pylist())
+
+    def take(digest: str) -> bool:
+        is_wanted = digest in wanted
+        wanted.discard(digest)
+        return is_wanted
+
+    if wanted:
+        batches = source.table(f"stored.{table}").to_arrow_reader(batch_rows(table))
+        _insert(file, table, (batch.filter(list(map(take, batch["digest"].to_pylist()))) for batch in batches))
 
 
 def _copy_files(name: str, follower: RunFollower, file: Connection) -> None:
@@ -111,4 +133,9 @@ def _matching(source: Connection, rows: duckdb.DuckDBPyRelation, keys: pa.Table)
 
 
 def _append(file: Connection, table: str, rows: duckdb.DuckDBPyRelation) -> None:
-    file.from_arrow(rows.to_arrow_reader(BATCH_ROWS)).insert_into(f"stored.{table}")
+    _insert(file, table, rows.to_arrow_reader(batch_rows(table)))
+
+
+def _insert(file: Connection, table: str, batches: Iterable[pa.RecordBatch]) -> None:
+    for piece in in_pieces(batches, INSERT_BYTES):
+        file.from_arrow(piece).insert_into(f"stored.{table}")

@@ -17,14 +17,15 @@ FEW_OBJECTS = 16
 
 # The other lists hold a few numbers a turn, which the audit reads.
 DROPPED = {
-    "turns": ("new_prompt_ids", "output_ids", "logprobs"),
+    "turns": ("new_prompt_ids", "output_ids", "logprobs", "masked"),
     "sequences": ("new_ids", "logprobs"),
     "updates": ("advantages", "logprobs"),
+    "tool_calls": ("result_digest", "result_length"),
     "deliveries": ("text",),  # NULL stands for the call's result.
 }
 _REPLACED = ("result", "prompt_text", "output_text")
 _JSON = ("metadata", "extras", "events", "attributes")
-_OPAQUE_TAGS = {"$array", "$image", "$bytes", "$str"}
+_OPAQUE_TAGS = {"$array", "$image", "$bytes", "$str", "$text"}
 
 
 def strip(name: str, table: pa.Table, chosen: pa.Array) -> pa.Table:

@@ -1,4 +1,4 @@
-"""Finds the blobs that no rollout will name any more. Rollouts of any step and any writer can share one."""
+"""Finds the blobs and long results that no rollout will name any more. Any two rollouts can share one."""
 
 import time
 from collections import Counter, defaultdict
@@ -13,8 +13,10 @@ import pyarrow.parquet as pq
 from rollscope.queries.store import Store
 from rollscope.queries.store.step_cache import fetch_by_step
 from rollscope.queries.store.step_index import Step
+from rollscope.tracer.format.frames import writer_of
 from rollscope.tracer.format.layout import BLOB_MEMORY_SECONDS
 
+BULK_TABLES = {"blobs", "long_results"}
 # For a writer's clock that is off, and for rows that are still on their way to the disk.
 MARGIN_SECONDS = 1800
 
@@ -65,9 +67,10 @@ def _settled_files(store: Store, run: str) -> list[Path]:
     }
     settled = []
     for segment, sealed in follower.sealed.items():
-        if "blobs" in sealed.contents.rows and "blobs" in sealed.files:
-            path, status = Path(sealed.files["blobs"]), follower.writers.get(segment.writer)
+        for table in sealed.contents.rows.keys() & BULK_TABLES and sealed.files.keys() & BULK_TABLES:
+            path, writer = Path(sealed.files[table]), writer_of(segment.writer)
+            status = follower.writers.get(writer)
             forgotten_at = path.stat().st_mtime + BLOB_MEMORY_SECONDS + MARGIN_SECONDS
-            if (status is not None and status.exited) or forgotten_at < min(now, running.get(segment.writer, now)):
+            if (status is not None and status.exited) or forgotten_at < min(now, running.get(writer, now)):
                 settled.append(path)
     return settled

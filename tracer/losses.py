@@ -1,4 +1,4 @@
-"""The recorder is a guest: its own failures are counted and warned of once, and never raised."""
+"""Counts what the recorder fails to record, and warns once of each reason. No failure is raised into training."""
 
 import functools
 import logging
@@ -8,6 +8,10 @@ from types import TracebackType
 from rollscope.tracer.text import format_traceback
 
 logger = logging.getLogger("rollscope")
+
+
+def warn_of(reason: str, detail: str = "") -> None:
+    logger.warning("rollscope: %s. Training goes on; the dashboard counts repeats. %s", reason, detail)
 
 
 class Losses:
@@ -22,7 +26,7 @@ class Losses:
 
     def add(self, reason: str, count: int = 1, detail: str = "") -> None:
         if reason not in self.counts:
-            logger.warning("rollscope: %s. Training goes on; the dashboard counts repeats. %s", reason, detail)
+            warn_of(reason, detail)
         self.counts[reason] = self.counts.get(reason, 0) + count
 
 

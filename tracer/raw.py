@@ -10,30 +10,26 @@ import math
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from rollscope.tracer import secrets
+from rollscope.tracer.bulk import MAX_INLINE_BYTES, MAX_LISTED_ARRAY, BulkTags, Summarised, is_long
 from rollscope.tracer.losses import Losses
 from rollscope.tracer.secret_patterns import is_secret_field, may_name_secret
 from rollscope.tracer.secrets import MASK, is_in_json, mask_bytes, mask_known
 from rollscope.tracer.text import describe_error, format_traceback, is_unicode, storable
 
 TAGS = frozenset(
-    {"$array", "$bytes", "$cycle", "$dict", "$float", "$image", "$int", "$object", "$omitted", "$set", "$str"}
+    f"${name}"
+    for name in ("array", "bytes", "cycle", "dict", "float", "image", "int", "object", "omitted", "set", "str", "text")
 )
 
 # An object can lead to the whole heap, and it is the training process that walks it. These bound the pause.
 MAX_DEPTH = 200
 MAX_VALUES = 1_000_000
-# An array up to this size is a list that SQL can index. A larger one is base64, which is far cheaper to write.
-MAX_LISTED_ARRAY = 4096
-# Beyond this, the bytes of an array or an image go to the `blobs` table.
-MAX_INLINE_BYTES = 64 << 10
-
-StoreBlob = Callable[[bytes], list[str]]
 
 _read_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -42,7 +38,7 @@ _ONLY_TEXT = frozenset({str})
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 
 
-def encode(value: object, losses: Losses | None = None, store_blob: StoreBlob | None = None) -> str:
+def encode(value: object, losses: Losses | None = None, bulk: BulkTags | None = None) -> str:
     """Most metadata is a few plain values, which need no walk: one look at their text shows that all is well."""
     if _is_small_and_plain(value):
         try:
@@ -52,18 +48,23 @@ def encode(value: object, losses: Losses | None = None, store_blob: StoreBlob | 
         else:
             if '"$' not in text and not is_in_json(text):
                 return text
-    return dump(snapshot(value, losses, store_blob))
+    return dump(snapshot(value, losses, bulk))
 
 
-def snapshot(value: object, losses: Losses | None = None, store_blob: StoreBlob | None = None) -> Any:
+def snapshot(value: object, losses: Losses | None = None, bulk: BulkTags | None = None) -> Any:
     """A copy of `value` that JSON can hold."""
-    walk, known = _Walk(store_blob), secrets.known()
+    walk, known = _Walk(bulk), secrets.known()
     copy = walk.visit(value)
     if secrets.known() is not known:  # A credential that it came upon may also be in a part that it had passed.
         copy = _masked_again(copy)
     if walk.omitted and losses is not None:
         losses.add(f"metadata beyond {MAX_DEPTH} levels or {MAX_VALUES:,} values was left out")
     return copy
+
+
+def summarised(fields: dict[str, Any]) -> dict[str, Any]:
+    """`fields`, marked so that of the large arrays in them only the shape and a digest are stored."""
+    return {name: value if _is_small_and_plain(value) else Summarised(value) for name, value in fields.items()}
 
 
 def dump(copy: Any) -> str:
@@ -76,7 +77,7 @@ def merge(first: str, second: str) -> str:
 
 
 def decode(text: str) -> Any:
-    """Undo `encode` for Python's own types. Arrays, images, sets and objects stay as their tags."""
+    """Undo `encode` for Python's own types. Arrays, images, sets, objects and large values stay as their tags."""
     return json.loads(text, object_hook=_untag)
 
 
@@ -85,9 +86,12 @@ def _is_small_and_plain(value: object) -> bool:
     pending: list[Any] = [value]
     for item in pending:
         kind = type(item)
-        if item is None or kind is str or kind is bool:
+        if item is None or kind is bool:
             continue
-        if kind is int or kind is float:
+        if kind is str:
+            if len(item) > MAX_INLINE_BYTES:
+                return False
+        elif kind is int or kind is float:
             if not -(2**63) <= item < 2**63:  # This also refuses NaN.
                 return False
         elif (kind is not dict and kind is not list) or len(pending) + len(item) > MAX_DEPTH:
@@ -107,7 +111,7 @@ def _untag(item: dict[str, Any]) -> Any:
             return float(name)
         case {"$int": digits}:
             return int(digits, 0)
-        case {"$bytes": data}:
+        case {"$bytes": str(data)}:
             return base64.b64decode(data)
         case {"$str": _, "utf8": data}:
             return base64.b64decode(data).decode(errors="surrogatepass")
@@ -126,8 +130,9 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 
 
 class _Walk:
-    def __init__(self, store_blob: StoreBlob | None) -> None:
-        self._store_blob = store_blob
+    def __init__(self, bulk: BulkTags | None) -> None:
+        self._bulk = bulk
+        self._is_summarising = False
         self.omitted = False
         self._budget = MAX_VALUES
         self._ancestors: dict[int, int] = {}
@@ -166,12 +171,16 @@ class _Walk:
         return {"$omitted": _class_name(value)}
 
     def _text(self, text: str) -> Any:
+        if self._bulk is not None and is_long(text):
+            return self._bulk.text(text)
         text = mask_known(text)
         if is_unicode(text):
             return text
         return {"$str": storable(text), "utf8": _base64(text.encode(errors="surrogatepass"))}
 
-    def _items(self, items: Iterable[Any]) -> list[Any]:
+    def _items(self, items: Iterable[Any]) -> Any:
+        if self._is_summarising and self._bulk is not None and (summary := self._bulk.nested_lists(items)):
+            return summary
         items = list(items)  # Another thread may be changing the original.
         self._budget -= len(items)
         return [self.visit(item) for item in items]
@@ -191,10 +200,15 @@ class _Walk:
         return dict(zip(keys, values, strict=True))
 
     def _other(self, value: Any) -> Any:
+        if type(value) is Summarised:
+            return self._summary(value.value)
         if isinstance(value, enum.Enum):
             return {"$object": _class_name(value), "fields": self._mapping({"name": value.name, "value": value.value})}
         if isinstance(value, bytes | bytearray | memoryview):
-            return {"$bytes": _base64(mask_bytes(bytes(value)))}
+            data = bytes(value)
+            if self._bulk is not None and len(data) > MAX_INLINE_BYTES:
+                return self._bulk.file(data)
+            return {"$bytes": _base64(mask_bytes(data))}
         for base, to_base in _SCALAR_BASES.items():
             if isinstance(value, base):
                 return self.visit(to_base(value))
@@ -214,14 +228,21 @@ class _Walk:
         if _is_instance(value, "torch", "Tensor"):
             return self._tensor(value)
         if _is_instance(value, "PIL.Image", "Image"):
-            image = value.convert("RGBA") if value.mode in ("P", "PA") else value
-            return {"$image": image.mode, "size": image.size, **self._bulk(image.tobytes())}
+            return self._image(value.convert("RGBA") if value.mode in ("P", "PA") else value)
         return self._object(value)
 
-    def _bulk(self, data: bytes) -> dict[str, Any]:
-        if self._store_blob is None or len(data) <= MAX_INLINE_BYTES:
-            return {"data": _base64(data)}
-        return {"blobs": self._store_blob(data)}
+    def _summary(self, value: Any) -> Any:
+        outer, self._is_summarising = self._is_summarising, True
+        try:
+            return self.visit(value)
+        finally:
+            self._is_summarising = outer
+
+    def _image(self, image: Any) -> dict[str, Any]:
+        tag = {"$image": image.mode, "size": image.size}
+        if self._bulk is not None and image.width * image.height * len(image.getbands()) > MAX_INLINE_BYTES:
+            return tag | self._bulk.image(image)
+        return tag | {"data": _base64(image.tobytes())}
 
     def _tensor(self, tensor: Any) -> Any:
         if tensor.is_nested:
@@ -234,10 +255,15 @@ class _Walk:
         return self._array(array, "torch", str(tensor.dtype).removeprefix("torch."))
 
     def _array(self, array: Any, library: str, dtype: str) -> dict[str, Any]:
-        tag = {"$array": library, "dtype": storable(dtype), "shape": array.shape}
-        if array.size > MAX_LISTED_ARRAY and array.dtype.kind in "biufc":
-            return {**tag, "layout": array.dtype.str, **self._bulk(array.tobytes())}
-        return {**tag, "values": self.visit(array.tolist())}
+        tag: dict[str, Any] = {"$array": library, "dtype": storable(dtype), "shape": array.shape}
+        if array.size <= MAX_LISTED_ARRAY or array.dtype.kind not in "biufc":
+            return tag | {"values": self.visit(array.tolist())}
+        if self._bulk is not None and self._is_summarising:
+            return tag | self._bulk.digest(array)
+        tag["layout"] = array.dtype.str
+        if self._bulk is not None and array.nbytes > MAX_INLINE_BYTES:
+            return tag | self._bulk.data(array.tobytes())  # Copied now, because an environment may reuse its buffer.
+        return tag | {"data": _base64(array.tobytes())}
 
     def _object(self, value: Any) -> dict[str, Any]:
         tag: dict[str, Any] = {"$object": _class_name(value)}

@@ -7,29 +7,29 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 
 from rollscope.tracer import raw, secrets
-from rollscope.tracer.format.frames import Frame, Kind, encode_payload
+from rollscope.tracer.bulk import BulkTags
+from rollscope.tracer.format.frames import Kind
 from rollscope.tracer.format.layout import RunDirectory, RunError
 from rollscope.tracer.format.records import BatchRow, Fate, MetricRow, PhaseRow, Row, TrajectoryRow, UpdateRow
 from rollscope.tracer.format.status import Heartbeat, WriterStatus
 from rollscope.tracer.losses import Losses, logger
 from rollscope.tracer.operations import as_number
 from rollscope.tracer.phases import Phase
-from rollscope.tracer.spans import JournalProcessor, create_tracer
+from rollscope.tracer.spans import JournalProcessor, create_tracer, without_long_result
 from rollscope.tracer.stuck.thresholds import History, by_name
 from rollscope.tracer.stuck.watchdog import Watchdog
 from rollscope.tracer.text import storable
 from rollscope.tracer.tokens.vocabulary import Vocabulary
 from rollscope.tracer.trajectory import Trajectory
-from rollscope.tracer.writer.blobs import BlobStore
 from rollscope.tracer.writer.channel import Channel
-from rollscope.tracer.writer.process import Assignment
+from rollscope.tracer.writer.messages import Assignment
 from rollscope.tracer.writer.segments import SEGMENT_BYTES
 
 HEARTBEAT_SECONDS = 0.5
@@ -51,10 +51,11 @@ class Recorder:
         config: The job's settings. The run keeps a copy with the credentials masked.
         model: The model's name, for the spans.
         stuck_after: Seconds after which a call is stuck, in place of the adaptive threshold. A mapping sets it by tool
-            name, or for "tool", "generate", "reward" or "default".
+            name, or for "tool", "generate", "reward", "rollout", "phase" or "default".
         trainer: The `writer` of the recorder whose exit is the end of this job.
         seals: False for a directory from which the journal is shipped to the run.
         segment_bytes: The size at which a journal segment is sealed.
+        copies_images: False if no image is drawn on after it is recorded. That saves a copy of each large one.
     """
 
     def __init__(
@@ -68,6 +69,7 @@ class Recorder:
         trainer: str | None = None,
         seals: bool = True,
         segment_bytes: int = SEGMENT_BYTES,
+        copies_images: bool = True,
     ) -> None:
         run = RunDirectory.create(Path(directory))
         self.directory, self.model = run.path, model
@@ -90,12 +92,13 @@ class Recorder:
             raise RunError(f"Cannot write to {run.path}: {error.strerror}.") from None
 
         self.writer = uuid.uuid4().hex[:12]
-        self._channel = Channel(Assignment(str(run.path), self.writer, status, segment_bytes, seals), self.losses)
-        self._blobs = BlobStore(self._channel)
+        assignment = Assignment(str(run.path), self.writer, status, segment_bytes, seals, self._tokenizer)
+        self._channel = Channel(assignment, self.losses)
+        self._bulk = BulkTags(self._channel.store, copies_images)
         self._history = History()
-        processor = self._processor = JournalProcessor(self._channel, self._history)
+        processor = self._processor = JournalProcessor(self._channel, self._history, self._bulk)
         self.tracer = create_tracer(processor)
-        self._watchdog = Watchdog(processor.open)
+        self._watchdog = Watchdog(processor.open, self._history, status.stuck_after)
         self._inspection = Heartbeat()
         threading.Thread(target=self._watch, name="rollscope-watchdog", daemon=True).start()
         _recorders.add(self)
@@ -184,21 +187,29 @@ class Recorder:
         return phase
 
     def encode(self, value: object) -> str:
-        """`value` as JSON text, with its large arrays and images stored apart."""
-        return raw.encode(value, self.losses, self._blobs.store)
+        """`value` as JSON text for one row, with its large values stored apart."""
+        return raw.encode(value, self.losses, self._bulk)
 
     def write(self, row: Row) -> None:
-        """Record a row that is no span."""
-        self._channel.send(Frame(Kind.FINAL, 0, encode_payload(row)))
+        """Record a finished row."""
+        self._channel.send(Kind.FINAL, 0, without_long_result(row, self._bulk))
+
+    def defer(self, work: Callable[[], object]) -> None:
+        """Have `work` called soon, in order and in another thread. `flush` and `close` wait for it."""
+        self._channel.deferred.add(work)
 
     def flush(self, timeout: float = 30.0) -> bool:
-        """Wait until readers can see all that was recorded so far. Returns False if that took too long."""
+        """Wait until all that was recorded so far is there for readers, or is counted in `losses`.
+
+        Returns False if that took too long, or if the run's folder is gone.
+        """
         self._send_heartbeat()
         return self._channel.flush(timeout)
 
     def close(self, timeout: float = 30.0) -> None:
         """Seal the journal. This also happens when the process exits or is killed. Open spans become `lost`."""
         if not self.closed:
+            self._revive_writer(at_once=True)  # Or nobody would empty the ring.
             self.closed = True
             self._send_heartbeat()
             self._channel.close(timeout)
@@ -212,7 +223,7 @@ class Recorder:
     def _watch(self) -> None:
         next_inspection = 0.0
         while not self.closed:
-            self._channel.pump(HEARTBEAT_SECONDS)
+            time.sleep(HEARTBEAT_SECONDS)
             if time.monotonic() >= next_inspection:
                 started = time.thread_time()
                 with self.losses.guard("the stacks of slow calls"):
@@ -220,11 +231,14 @@ class Recorder:
                 pause = (time.thread_time() - started) / WATCHDOG_SHARE
                 next_inspection = time.monotonic() + min(pause, MAX_INSPECTION_PAUSE)
             self._send_heartbeat()
-            try:
-                if self._channel.revive_scribe():
-                    self._send_heartbeat(open_spans=list(self._processor.open.copy()))
-            except OSError as error:
-                logger.warning("rollscope: could not start a process to write %s: %s", self.directory, error)
+            self._revive_writer()
+
+    def _revive_writer(self, *, at_once: bool = False) -> None:
+        try:
+            if self._channel.revive_writer(at_once=at_once):
+                self._send_heartbeat(open_spans=list(self._processor.open.copy()))
+        except OSError as error:
+            logger.warning("rollscope: could not start a process to write %s: %s", self.directory, error)
 
     def _send_heartbeat(self, open_spans: list[int] | None = None) -> None:
         heartbeat = msgspec.structs.replace(
@@ -234,7 +248,7 @@ class Recorder:
             open_spans=open_spans,
             is_last=self.closed,
         )
-        self._channel.send(Frame(Kind.HEARTBEAT, 0, encode_payload(heartbeat)))
+        self._channel.send_heartbeat(heartbeat)
 
 
 @atexit.register

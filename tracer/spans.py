@@ -4,6 +4,7 @@ import os
 import random
 from typing import Any, cast
 
+import msgspec
 from opentelemetry import trace
 from opentelemetry.context import Context, get_value
 from opentelemetry.sdk.resources import Resource
@@ -12,7 +13,9 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from rollscope.tracer import raw
-from rollscope.tracer.format.frames import Frame, Kind, encode_payload
+from rollscope.tracer.bulk import MAX_INLINE_RESULT, BulkTags
+from rollscope.tracer.format.frames import Kind
+from rollscope.tracer.format.records import Row, SpanRow, ToolCallRow
 from rollscope.tracer.operations import OPERATION, Operation
 from rollscope.tracer.stuck.thresholds import History
 from rollscope.tracer.writer.channel import Channel
@@ -21,8 +24,8 @@ from rollscope.tracer.writer.channel import Channel
 class JournalProcessor(SpanProcessor):
     """A hung call never ends, so a processor that waits for ends would miss the one span that matters."""
 
-    def __init__(self, channel: Channel, history: History) -> None:
-        self._channel, self._history = channel, history
+    def __init__(self, channel: Channel, history: History, bulk: BulkTags) -> None:
+        self._channel, self._history, self._bulk = channel, history, bulk
         self.open: dict[int, Operation[Any]] = {}
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
@@ -32,12 +35,11 @@ class JournalProcessor(SpanProcessor):
         row.span_id = trace.format_span_id(context.span_id)
         row.parent_span_id = trace.format_span_id(span.parent.span_id) if span.parent else None
         row.name, row.started_at = span.name, (span.start_time or 0) // 1000
-        self._channel.send(Frame(Kind.OPEN, context.span_id, _encode(operation, span)))
+        self._channel.send(Kind.OPEN, context.span_id, _with_attributes(row, span))
         self.open[context.span_id] = operation
 
     def on_end(self, span: ReadableSpan) -> None:
         key = span.context.span_id
-        frame = Frame(Kind.LOST, key, b"")  # Unless its row can be encoded, it must at least not stay open.
         try:
             operation = self.open[key]
             row = operation.row
@@ -46,17 +48,26 @@ class JournalProcessor(SpanProcessor):
                 row.events = raw.encode(
                     [{"name": e.name, "time_ns": e.timestamp, "attributes": e.attributes} for e in events]
                 )
-            frame = Frame(Kind.FINAL, key, _encode(operation, span))
-            self._history.add(row, operation.queued_seconds())
+            self._channel.send(Kind.FINAL, key, without_long_result(_with_attributes(row, span), self._bulk))
+        except Exception:
+            self._channel.send(Kind.LOST, key, b"")  # A row that cannot be encoded must at least not stay open.
+            raise
         finally:
-            self._channel.send(frame)
             del self.open[key]
+        self._history.add(row, operation.queued_seconds())
 
 
-def _encode(operation: Operation[Any], span: ReadableSpan) -> bytes:
+def without_long_result(row: Row, bulk: BulkTags) -> Row:
+    if not isinstance(row, ToolCallRow) or row.result is None or len(row.result) <= MAX_INLINE_RESULT:
+        return row
+    preview, digest = bulk.result(row.result, row.step)
+    return msgspec.structs.replace(row, result=preview, result_length=len(row.result), result_digest=digest)
+
+
+def _with_attributes(row: SpanRow, span: ReadableSpan) -> SpanRow:
     attributes: Any = span.attributes
-    operation.row.attributes = raw.encode(dict(attributes.copy()))
-    return encode_payload(operation.row)
+    row.attributes = raw.encode(dict(attributes.copy()))
+    return row
 
 
 class _PrivateIds(IdGenerator):

@@ -10,3 +10,4 @@ FROM (
     UNION ALL SELECT trajectory_id, step, metadata FROM stored.sequences
 )
 WHERE contains(document, '"blobs"')
+UNION SELECT trajectory_id, step, result_digest FROM stored.tool_calls WHERE result_digest IS NOT NULL

@@ -24,11 +24,15 @@ def images_in(store: Store, run: str, json_text: str | None) -> list[bytes | Non
 
 
 def _tags(value: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(value, dict) and ("$image" in value or str(value.get("$bytes")).startswith(_FILE_STARTS)):
+    if isinstance(value, dict) and ("$image" in value or _is_picture_file(value)):
         yield value
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _tags(item)
+
+
+def _is_picture_file(tag: dict[str, Any]) -> bool:
+    return "$bytes" in tag and str(tag["$bytes"] or tag.get("start")).startswith(_FILE_STARTS)
 
 
 def _as_png(store: Store, run: str, tag: dict[str, Any]) -> bytes | None:
@@ -44,15 +48,16 @@ def _as_png(store: Store, run: str, tag: dict[str, Any]) -> bytes | None:
 
 def _open(store: Store, run: str, tag: dict[str, Any]) -> Image.Image:
     if "$bytes" in tag:
-        return Image.open(io.BytesIO(base64.b64decode(tag["$bytes"])), formats=FILE_FORMATS)
+        return Image.open(io.BytesIO(_content(store, run, tag, "$bytes")), formats=FILE_FORMATS)
     width, height = tag["size"]
     if width * height > MAX_PIXELS:
         raise ValueError("too large to show")
-    if "blobs" in tag:
-        stored = {
-            row["digest"]: row["data"] for row in store.fetch("conversation/blobs", dict, run=run, digests=tag["blobs"])
-        }
-        pixels = b"".join(stored[digest] for digest in tag["blobs"])
-    else:
-        pixels = base64.b64decode(tag["data"])
-    return Image.frombytes(tag["$image"], (width, height), pixels)
+    return Image.frombytes(tag["$image"], (width, height), _content(store, run, tag, "data"))
+
+
+def _content(store: Store, run: str, tag: dict[str, Any], inline: str) -> bytes:
+    if "blobs" not in tag:
+        return base64.b64decode(tag[inline])
+    rows = store.fetch("conversation/blobs", dict, run=run, digests=tag["blobs"])
+    stored = {row["digest"]: row["data"] for row in rows}
+    return b"".join(stored[digest] for digest in tag["blobs"])

@@ -10,7 +10,7 @@ import re
 import shutil
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,7 @@ from rollscope.tracer.format.parquet import write_segment
 from rollscope.tracer.format.records import TABLES
 from rollscope.tracer.format.tables import defaults, schema
 
-SEGMENT_BYTES = 64 << 20
-BATCH_ROWS = 1024
+SEGMENT_BYTES = 32 << 20
 SMALL_FOLDERS = ("writers", "tokenizers", "configs")
 
 _SMALL_FILE = re.compile(rf"(run|export)\.json|({'|'.join(SMALL_FOLDERS)})/[\w-]+\.json", re.ASCII)
@@ -50,6 +49,23 @@ def unpack(file: Path) -> Path:
 
 def is_of_run(name: str) -> duckdb.Expression:
     return duckdb.ColumnExpression("run") == duckdb.ConstantExpression(name)
+
+
+def batch_rows(table: str) -> int:
+    """How many rows to fetch at once. Format 1 has results of any size in `tool_calls`."""
+    return {"long_results": 2, "blobs": 64, "tool_calls": 32}.get(table, 256)
+
+
+def in_pieces(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Table]:
+    """Tables of about `size` bytes."""
+    gathered, total = [], 0
+    for batch in batches:
+        gathered.append(batch)
+        if (total := total + batch.nbytes) >= size:
+            yield pa.Table.from_batches(gathered).combine_chunks()
+            gathered, total = [], 0
+    if gathered:
+        yield pa.Table.from_batches(gathered).combine_chunks()
 
 
 @functools.cache
@@ -80,7 +96,8 @@ def _restore_rows(database: duckdb.DuckDBPyConnection, tables: list[str], name: 
     journals = defaultdict(list)
     for table in tables:
         stored = database.table(f"stored.{table}").filter(is_of_run(name))
-        for rows in _pieces(stored.to_arrow_reader(BATCH_ROWS), table):
+        for piece in in_pieces(stored.to_arrow_reader(batch_rows(table)), SEGMENT_BYTES):
+            rows = _with_our_columns(piece, table)
             if "status" in rows.column_names:  # An open span lives in its writer's journal, and is never sealed.
                 is_open = pc.fill_null(pc.equal(rows["status"], "running"), False)
                 for writer, payload in _payloads(table, rows.filter(is_open)):
@@ -100,22 +117,14 @@ def _file_name(writer: str) -> str:
     return re.sub(r"\W", "_", writer)[:100] or "_"
 
 
-def _pieces(reader: pa.RecordBatchReader, table: str) -> Iterator[pa.Table]:
-    """Tables of about a segment's size, with this version's columns."""
-    batches, size, columns = [], 0, schema(table)
-    for batch in reader:
-        arrays = [
-            batch[field.name].cast(field.type)
-            if field.name in batch.schema.names
-            else pa.repeat(pa.scalar(defaults(table).get(field.name), field.type), len(batch))
-            for field in columns
-        ]
-        batches.append(pa.RecordBatch.from_arrays(arrays, schema=columns))
-        if (size := size + batch.nbytes) >= SEGMENT_BYTES:
-            yield pa.Table.from_batches(batches)
-            batches, size = [], 0
-    if batches:
-        yield pa.Table.from_batches(batches)
+def _with_our_columns(rows: pa.Table, table: str) -> pa.Table:
+    arrays = [
+        rows[field.name].cast(field.type)
+        if field.name in rows.column_names
+        else pa.repeat(pa.scalar(defaults(table).get(field.name), field.type), len(rows))
+        for field in schema(table)
+    ]
+    return pa.Table.from_arrays(arrays, schema=schema(table))
 
 
 def _payloads(table: str, rows: pa.Table) -> Iterator[tuple[str, bytes]]:

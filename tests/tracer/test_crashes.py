@@ -7,12 +7,11 @@ import subprocess
 import threading
 import time
 
-import psutil
-
 from rollscope.queries import Store, stuck_calls
 from rollscope.tracer import Recorder
 from rollscope.tracer.format.layout import RunDirectory
 from support.runs import eventually, has_ended, python, record_rollout, rows, tuples
+from support.writers import writer_process
 
 KILLS = int(os.environ.get("ROLLSCOPE_KILLS", 8))
 
@@ -44,11 +43,7 @@ HANGS = """
 
 def start(source, run, *arguments):
     process = python(source, run, *arguments, stdout=subprocess.PIPE)
-    return process, scribe_of(run, process.stdout.readline().strip())
-
-
-def scribe_of(run, writer):
-    return psutil.Process(json.loads((run / "writers" / f"{writer}.json").read_text())["scribe_pid"])
+    return process, writer_process(run, process.stdout.readline().strip())
 
 
 def test_random_kills_beside_a_live_reader_lose_nothing_acknowledged_and_double_nothing(run):
@@ -129,7 +124,7 @@ def test_a_segment_that_is_both_journal_and_sealed_counts_once(recorder, run):
 def test_a_killed_scribe_is_replaced_and_the_kill_is_shown(recorder, run):
     with recorder.trajectory("across"):
         recorder.flush()
-        scribe = scribe_of(run, recorder.writer)
+        scribe = writer_process(run, recorder.writer)
         scribe.kill()
         eventually(lambda: has_ended(scribe))
         record_rollout(recorder)
@@ -157,4 +152,4 @@ def test_a_forked_child_cannot_touch_its_parents_journal(run):
     )
     assert "inherited through fork" in process.communicate()[1]
     assert tuples(run, "SELECT agent, status FROM trajectories ORDER BY 1") == [("child", "ok"), ("parent", "ok")]
-    assert rows(run, "FROM losses") == []
+    assert tuples(run, "SELECT count, contains(reason, 'forked child') FROM losses") == [(1, True)]

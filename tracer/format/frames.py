@@ -1,4 +1,4 @@
-"""Checksummed frames: the format of a journal file, and of the pipe that leads to it.
+"""Checksummed frames: the format of a journal file, and of the ring that leads to it.
 
     magic (4 bytes) | body length (u32) | CRC-32 of the body (u32) | body = kind (u8), key (u64), payload
 
@@ -29,12 +29,13 @@ decode_row = msgspec.msgpack.Decoder(AnyRow).decode
 
 
 class Kind(IntEnum):
-    OPEN = 1  # a span as it starts
+    OPEN = 1  # a span as it starts, or one that has ended and whose large values are not stored yet
     FINAL = 2  # an ended span, or a row that is no span
     LOST = 3  # the OPEN row of a span whose end will never be recorded
-    # These two travel through the pipe only.
+    # These never reach a file.
     HEARTBEAT = 4
-    FLUSH = 5
+    SECRETS = 5
+    PROVISIONAL = 6  # journalled as OPEN
 
 
 class Frame(NamedTuple):
@@ -43,9 +44,12 @@ class Frame(NamedTuple):
     payload: bytes
 
     def pack(self) -> bytes:
-        label = _LABEL.pack(self.kind, self.key)
-        checksum = zlib.crc32(self.payload, zlib.crc32(label))
-        return b"".join((_HEADER.pack(MAGIC, len(label) + len(self.payload), checksum), label, self.payload))
+        return pack_frame(*self)
+
+
+def pack_frame(kind: int, key: int, payload: bytes) -> bytes:
+    body = _LABEL.pack(kind, key) + payload
+    return _HEADER.pack(MAGIC, len(body), zlib.crc32(body)) + body
 
 
 def writer_of(journal: str) -> str:
@@ -149,7 +153,7 @@ class SegmentReader:
                 row = decode_row(frame.payload)
             except (msgspec.DecodeError, UnicodeDecodeError):
                 continue
-            if frame.kind == Kind.LOST and isinstance(row, SpanRow):
+            if frame.kind == Kind.LOST and isinstance(row, SpanRow) and row.status == "running":
                 row.status = "lost"
             rows.append(row)
         return rows

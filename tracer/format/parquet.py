@@ -32,9 +32,10 @@ def write_parquet(table: pa.Table, path: Path) -> None:
             table,
             file,
             compression="zstd",
-            compression_level=3,
+            compression_level=1 if "digest" in table.column_names else 3,  # Large values have to keep up.
             use_dictionary=False,  # It makes token ids and logprobs larger.
             write_statistics=["step", "status", "trajectory_id", "started_at", "digest"],
+            write_page_checksum=True,
             store_schema=False,
         )
     _sync(path)

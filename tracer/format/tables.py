@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import msgspec
 import pyarrow as pa
 
+from rollscope.tracer.format.frames import writer_of
 from rollscope.tracer.format.records import TABLES, Row
 
 _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), bytes: pa.binary()}
@@ -33,7 +34,7 @@ def to_tables(rows: Iterable[Row], writer: str) -> dict[str, pa.Table]:
     by_class = defaultdict(list)
     for row in rows:
         by_class[type(row)].append(row)
-    return {members[0].table: _to_table(members, writer) for members in by_class.values()}
+    return {members[0].table: _to_table(members, writer_of(writer)) for members in by_class.values()}
 
 
 def _to_table(rows: list[Row], writer: str) -> pa.Table:

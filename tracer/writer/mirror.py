@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from rollscope.tracer.format.frames import BULK_SUFFIX, writer_of
 from rollscope.tracer.format.layout import RunDirectory, SegmentId
 from rollscope.tracer.format.status import WriterStatus
 
@@ -46,14 +47,15 @@ def collect(spool: RunDirectory, held: Holdings) -> Parcel:
     for writer in spool.writers():
         parcel.statuses[writer] = msgspec.json.decode(spool.writer_status(writer).read_bytes(), type=WriterStatus)
     parcel.assets = {name: (spool.path / name).read_bytes() for name in _assets(spool) - held.assets}
-    for segment in spool.journal_segments():
+    # Large values go last, so that they hold up no record.
+    for segment in sorted(spool.journal_segments(), key=lambda segment: segment.writer.endswith(BULK_SUFFIX)):
         if segment.number <= held.sealed_up_to.get(segment.writer, 0):
             spool.journal(segment).unlink()
             continue
         parcel.has_journals = True
         if room <= 0:
-            if segment.writer in parcel.statuses:
-                parcel.statuses[segment.writer].exited = False
+            if status := parcel.statuses.get(writer_of(segment.writer)):
+                status.exited = False
             continue
         offset = held.journal_bytes.get(segment, 0)
         with spool.journal(segment).open("rb") as file:
@@ -84,12 +86,13 @@ def deliver(run: RunDirectory, parcel: Parcel) -> None:
 
 
 def complete_segments(run: RunDirectory, parcel: Parcel) -> list[tuple[SegmentId, bool]]:
-    """For each of the parcel's writers, the newest segment that can be sealed, and whether it ends the journal."""
+    """For each journal of the parcel's writers, the newest segment that can be sealed, and whether it is the last."""
     journals = run.journal_segments()
     complete = []
     for writer, status in parcel.statuses.items():
-        own = [segment for segment in journals if segment.writer == writer]
-        complete += [(segment, status.exited) for segment in (own if status.exited else own[:-1])[-1:]]
+        for name in (writer, writer + BULK_SUFFIX):
+            own = [segment for segment in journals if segment.writer == name]
+            complete += [(segment, status.exited) for segment in (own if status.exited else own[:-1])[-1:]]
     return complete
 
 

@@ -11,7 +11,7 @@ from verl.experimental.agent_loop import AgentLoopWorker
 
 from rollscope.integrations.verl import TracedAgentLoopWorker
 from rollscope.queries import Store, stuck_calls
-from rollscope.tracer.writer.channel import MAX_BACKLOG_BYTES
+from rollscope.tracer.writer import outbox
 from support.runs import one, tuples
 from support.scripted import ScriptedServer, assert_same_output, call, make_batch, make_config
 from support.verl_parts import native_tool
@@ -54,7 +54,8 @@ async def test_a_disk_that_takes_no_data(job, run, capfd):
     ]
 
 
-async def test_a_disk_that_stalls(job, run):
+async def test_a_disk_that_stalls(job, run, monkeypatch):
+    monkeypatch.setattr(outbox, "MAX_BACKLOG_BYTES", 128 << 20)
     step, recorder, scribe = job
     await step(0)
     assert recorder.flush()
@@ -69,7 +70,7 @@ async def test_a_disk_that_stalls(job, run):
     finally:
         scribe.resume()
     print(f"{steps} steps ran during the stall, and the worker grew by {growth >> 20} MiB.")
-    assert growth < MAX_BACKLOG_BYTES * 1.5
+    assert growth < outbox.MAX_BACKLOG_BYTES * 1.5
     assert recorder.flush()
     await step(-1)
 
@@ -79,6 +80,7 @@ async def test_a_disk_that_stalls(job, run):
         """SELECT (SELECT count(*) FROM spans WHERE status = 'ok') + (SELECT count(*) FROM sequences)
                 + (SELECT count(*) FROM stored.deliveries) + (SELECT count(*) FROM stored.batches) AS rows""",
     )["rows"]
-    ((lost,),) = tuples(run, "SELECT count FROM losses")
-    assert kept + lost == (steps + 2) * ROWS_OF_A_STEP
+    assert kept == (steps + 2) * ROWS_OF_A_STEP
+    ((missing,),) = tuples(run, "SELECT count(*) FROM stored.tool_calls WHERE result_digest = 'missing'")
+    assert sum(count for (count,) in tuples(run, "SELECT count FROM losses")) == missing
     assert stuck_calls(Store(run), after=0) == []
