@@ -1,14 +1,17 @@
 """What a compression removed from the context, what it kept, and what it added."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
+from rollscope.queries.conversation.alignment import Ids, Run, common_runs, find_last
 from rollscope.queries.conversation.replay import Replay, Turn
-from rollscope.tracer.tokens.deltas import common_prefix
 
-MAX_LINE_PAIRS = 25_000_000  # 100 MB. Beyond it, only the common start and end count as kept.
+# A kept run of only white space, up to this many tokens, is chance and does not split a change in two.
+MAX_BLANK_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -22,90 +25,68 @@ class Stretch:
 
 @dataclass(frozen=True)
 class ContextDiff:
-    stretches: list[Stretch]
+    """The counts are cheap. Text is decoded only for `stretches`."""
+
+    runs: list[Run]
+    tokens_before: int
+    tokens_after: int
+    pieces: Callable[[], tuple[list[str], list[str]]]  # the text of each token, before and after
+    new_from: int | None = None  # where the part that follows the last reply starts
 
     @property
     def kept(self) -> int:
-        return sum(stretch.tokens_before for stretch in self.stretches if stretch.is_kept)
+        return sum(run.length for run in self.runs)
 
     @property
     def removed(self) -> int:
-        return sum(stretch.tokens_before for stretch in self.stretches if not stretch.is_kept)
+        return self.tokens_before - self.kept
 
     @property
     def added(self) -> int:
-        return sum(stretch.tokens_after for stretch in self.stretches if not stretch.is_kept)
+        return self.tokens_after - self.kept
+
+    @cached_property
+    def stretches(self) -> list[Stretch]:
+        old, new = self.pieces()
+        kept = {(run.old, run.new) for run in self.runs}
+        cuts = [(0, 0), *(cut for a, c, n in self.runs for cut in ((a, c), (a + n, c + n)))]
+        cuts += [(len(old), len(new) if self.new_from is None else self.new_from), (len(old), len(new))]
+        return [
+            Stretch((a, c) in kept, "".join(old[a:b]), "".join(new[c:d]), b - a, d - c)
+            for (a, c), (b, d) in pairwise(cuts)
+            if (a, c) != (b, d)
+        ]
 
 
 def compression_diff(replay: Replay, turn: Turn) -> ContextDiff | None:
-    """The previous prompt and output against this turn's prompt, or None if their tokens are not on record."""
-    before, after = replay.context_before(turn.turn), replay.prompt_ids(turn)
-    if not before or not after:
+    """The parent's prompt and output against this turn's prompt, or None if their tokens are not on record."""
+    conversation, speller = replay.conversation, replay.speller
+    if turn.parent_turn is None:
+        return None
+    before, after = conversation.context_ids(turn.parent_turn), conversation.prompt_ids(turn.turn)
+    if before is None or after is None or not len(before) or not len(after):
         return None
     # What follows the last reply is new, however much it resembles an older result that was removed.
-    reply, pieces = replay.turns[turn.turn - 1].output_ids, replay.pieces(after)
-    ends = (end for end in range(len(after), len(reply) - 1, -1) if reply and after[end - 1] == reply[-1])
-    end = next((end for end in ends if after[end - len(reply) : end] == reply), len(after))
-    stretches = diff_tokens(before, after[:end], replay.pieces(before), pieces[:end]).stretches
+    reply = conversation.exchanges[turn.parent_turn].said
+    start = find_last(after, reply)
+    end = len(after) if start is None else start + len(reply)
+    runs = _kept_runs(before, after[:end], lambda token: speller.spell([token]) if speller else f"{token} ")
     return ContextDiff(
-        stretches + [Stretch(False, "", "".join(pieces[end:]), 0, len(after) - end)] * (end < len(after))
+        runs, len(before), len(after), lambda: (replay.pieces(before.tolist()), replay.pieces(after.tolist())), end
     )
 
 
 def diff_tokens(before: list[int], after: list[int], old_pieces: list[str], new_pieces: list[str]) -> ContextDiff:
-    """Lines are matched first, since single tokens would match all over by chance."""
-    old_lines, new_lines = _lines(before, old_pieces), _lines(after, new_pieces)
-    old_starts, new_starts = ([0, *accumulate(map(len, lines))] for lines in (old_lines, new_lines))
-    matches = [(-1, -1), *_matching_lines(old_lines, new_lines), (len(old_lines), len(new_lines))]
-
-    cuts = [(0, 0)]  # between the stretches, which are kept and changed by turns
-    for (old_from, new_from), (old_to, new_to) in pairwise(matches):
-        old, old_end = old_starts[old_from + 1], old_starts[old_to]
-        new, new_end = new_starts[new_from + 1], new_starts[new_to]
-        if (old, new) != (old_end, new_end):
-            head = common_prefix(before[old:old_end], after[new:new_end])
-            tail = common_prefix(before[old + head : old_end][::-1], after[new + head : new_end][::-1])
-            if len(cuts) > 1 and not "".join(old_pieces[cuts[-1][0] : old + head]).strip():
-                cuts.pop()  # A blank line that both have by chance does not split a change in two.
-            else:
-                cuts.append((old + head, new + head))
-            cuts.append((old_end - tail, new_end - tail))
-    cuts.append((len(before), len(after)))
-    return ContextDiff(
-        [
-            Stretch(index % 2 == 0, "".join(old_pieces[a:b]), "".join(new_pieces[c:d]), b - a, d - c)
-            for index, ((a, c), (b, d)) in enumerate(pairwise(cuts))
-            if (a, c) != (b, d)
-        ]
-    )
+    text_of = dict(zip(before + after, old_pieces + new_pieces, strict=True))
+    runs = _kept_runs(np.array(before, np.int32), np.array(after, np.int32), text_of.__getitem__)
+    return ContextDiff(runs, len(before), len(after), lambda: (old_pieces, new_pieces))
 
 
-def _matching_lines(old: list[tuple[int, ...]], new: list[tuple[int, ...]]) -> list[tuple[int, int]]:
-    """The pairs of equal lines that keep the most tokens.
+def _kept_runs(before: Ids, after: Ids, text_of: Callable[[int], str]) -> list[Run]:
+    def is_chance(run: Run) -> bool:
+        is_at_an_end = run[:2] == (0, 0) or (run.old + run.length, run.new + run.length) == (len(before), len(after))
+        if is_at_an_end or run.length > MAX_BLANK_TOKENS:
+            return False
+        return not "".join(map(text_of, before[run.old : run.old + run.length].tolist())).strip()
 
-    difflib takes the longest block first. In a rollout, whose turns look alike, that pairs a turn with the wrong one.
-    """
-    if len(old) * len(new) > MAX_LINE_PAIRS:
-        return []
-    codes = {line: code for code, line in enumerate(new)}
-    new_codes = np.array([codes[line] for line in new], np.int32)
-    most = np.zeros((len(old) + 1, len(new) + 1), np.int32)  # tokens that can be kept from these two lines on
-    for i in reversed(range(len(old))):
-        paired = most[i + 1, 1:] + len(old[i]) * (new_codes == codes.get(old[i], -1))
-        most[i, :-1] = np.maximum.accumulate(np.maximum(paired, most[i + 1, :-1])[::-1])[::-1]
-
-    pairs, i, j = [], 0, 0
-    while i < len(old) and j < len(new):
-        if old[i] == new[j]:
-            pairs.append((i, j))
-            i, j = i + 1, j + 1
-        elif most[i + 1, j] >= most[i, j + 1]:
-            i += 1
-        else:
-            j += 1
-    return pairs
-
-
-def _lines(ids: list[int], pieces: list[str]) -> list[tuple[int, ...]]:
-    ends = [index + 1 for index, piece in enumerate(pieces) if "\n" in piece]
-    return [tuple(ids[start:end]) for start, end in pairwise([0, *ends, len(ids)]) if end > start]
+    return [run for run in common_runs(before, after, lambda token: "\n" in text_of(token)) if not is_chance(run)]
