@@ -64,7 +64,7 @@ class Placeholders:
         for name, value in msgspec.structs.asdict(row).items():
             if isinstance(value, str):
                 setattr(row, name, self._pattern.sub(digests, value))
-        if frame.kind == Kind.FINAL:
-            if missing := sum(self._digests.pop(number, [MISSING]) == [MISSING] for number in numbers):
-                self._losses.add(NOT_STORED, missing)
+        ended = numbers if frame.kind == Kind.FINAL else ()
+        if missing := sum(self._digests.pop(number, [MISSING]) == [MISSING] for number in ended):
+            self._losses.add(NOT_STORED, missing)
         return frame._replace(payload=encode_payload(row))
