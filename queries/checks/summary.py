@@ -194,7 +194,7 @@ def latest_findings(store: Store, run: str, groups: list[FindingGroup], *, offse
 
 def findings_of_kind(store: Store, run: str, kind: str, steps: Iterable[Step]) -> Answers[Finding]:
     def compute(batch: list[Step]) -> list[tuple[Step, Finding]]:
-        queries = [KINDS[kind].query] if kind in KINDS else list(BY_QUERY) * (kind == "unchecked")
+        queries = [query for query, own in BY_QUERY.items() if kind == "unchecked" or KINDS.get(kind) in own]
         found = (finding for finding in stream_findings(store, run, batch, queries) if finding.kind == kind)
         return [(finding.step, finding) for finding in sorted(found, key=_order)]
 

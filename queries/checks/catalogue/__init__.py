@@ -12,4 +12,5 @@ TOPICS: dict[str, list[Check]] = {str(module.__doc__).splitlines()[0].rstrip("."
 KINDS: dict[str, Check] = {check.kind: check for checks in TOPICS.values() for check in checks}
 BY_QUERY: dict[str, list[Check]] = defaultdict(list)
 for _check in KINDS.values():
-    BY_QUERY[_check.query].append(_check)
+    if _check.is_sql:
+        BY_QUERY[_check.query].append(_check)
