@@ -26,6 +26,7 @@ class Job:
     model: Path
     steps: int
     lake_port: int
+    learning_rate: float = 2e-4
 
     @property
     def run(self) -> Path:
@@ -81,7 +82,7 @@ class Job:
             "data.max_prompt_length": 128,
             "data.max_response_length": 512,
             "actor_rollout_ref.model.path": self.model,
-            f"{actor}.optim.lr": 2e-4,
+            f"{actor}.optim.lr": self.learning_rate,
             f"{actor}.ppo_mini_batch_size": PROMPTS_PER_STEP,
             f"{actor}.ppo_micro_batch_size_per_gpu": 4,
             f"{rollout}.n": ROLLOUTS_PER_PROMPT,

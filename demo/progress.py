@@ -4,7 +4,9 @@ import time
 
 from rollscope.demo.job import Job
 from rollscope.queries import Store, stuck_calls
+from rollscope.queries.explain import explain
 from rollscope.queries.reports import overview
+from rollscope.tracer.text import one_line
 
 QUIET_SECONDS = 10
 
@@ -22,8 +24,9 @@ class Progress:
         print(f"[{minutes}:{seconds:02d}] {line}", flush=True)
 
     def still(self, doing: str) -> None:
+        """Breaks a long silence, though never with the same words twice."""
         if time.monotonic() - self._last_line >= QUIET_SECONDS:
-            self.say(f"... {doing}")
+            self._once(doing, f"... {doing}")
 
     def follow_training(self) -> None:
         store = self._store = self._store or Store(self._job.run)
@@ -31,7 +34,7 @@ class Progress:
         (run,) = store.runs
         steps = overview.step_progress(store, run)
         if not steps:
-            self.still("verl is starting its Ray actors, each of which imports torch")
+            self.still("verl is starting its Ray actors, each of which imports torch. That takes a minute or two.")
             return
         self._once("first rollout", "The first rollouts are running.")
         for call in stuck_calls(store):
@@ -50,6 +53,13 @@ class Progress:
                     f"{point.compressions * point.rollouts:.0f} compressions.",
                 )
         self.still(f"step {steps[-1].step}: {steps[-1].finished} of {steps[-1].expected} rollouts have finished")
+
+    def explain(self) -> None:
+        """Says what `rollscope explain` makes of the run. It knows nothing of the demo or of its reward."""
+        store = Store(self._job.run)
+        warnings = [item for item in explain(store, *store.runs).items if item.warnings]
+        if warnings:
+            self.say("\n    ".join(["`rollscope explain` warns:", *map(one_line, warnings[0].sentences)]))
 
     def _once(self, subject: object, line: str) -> None:
         if subject not in self._told:

@@ -1,6 +1,7 @@
 """Runs the demo from start to end."""
 
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -20,6 +21,8 @@ from rollscope.queries import Store
 from rollscope.tracer.format.layout import RunDirectory
 
 LOG_TAIL_LINES = 30
+MODEL_FOLDER = ".demo-model-2"  # The number goes up with any change to the model, so that an old one is not reused.
+LEARNING_RATE = 2e-3  # high enough to find the flaw in the reward within a dozen steps
 
 
 class DemoError(Exception):
@@ -30,7 +33,7 @@ def run_demo(directory: Path, steps: int, ui_port: int | None) -> None:
     """Ctrl-C raises `KeyboardInterrupt` once every process has been stopped."""
     directory = directory.expanduser().absolute()
     name = f"frozen_lake_{datetime.now():%Y%m%d_%H%M%S}"
-    job = Job(directory, name, directory / ".demo-model", steps, free_port())
+    job = Job(directory, name, directory / MODEL_FOLDER, steps, free_port(), LEARNING_RATE)
     RunDirectory.create(job.run)
     job.write_inputs()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -87,7 +90,8 @@ class _Demo:
         self._progress.follow_training()
         self._processes.stop(self._running.pop("verl"), self._running.pop("lake_server"))
 
-        say(f'Training has finished. Try: rollscope sql {job.run} "SELECT * FROM findings"')
+        self._progress.explain()
+        say(f"Training has finished. Try: rollscope explain {shlex.quote(str(job.run))}")
         if url:
             say(f"The dashboard stays at {url} until you press Ctrl-C.")
             self._running["dashboard"].wait()

@@ -24,7 +24,7 @@ INTERRUPTED = 130
     show_default=True,
     help="Where to record.",
 )
-@click.option("--steps", type=click.IntRange(min=1), default=6, show_default=True, help="Training steps.")
+@click.option("--steps", type=click.IntRange(min=1), default=18, show_default=True, help="Training steps.")
 @click.option("--no-ui", is_flag=True, help="Start no dashboard, and exit when training ends.")
 @port_option
 def demo(directory: Path, steps: int, no_ui: bool, port: int | None) -> None:

@@ -17,7 +17,7 @@ import pytest
 from playwright.sync_api import expect
 
 from rollscope.demo.job import Job
-from rollscope.demo.runner import free_port, is_listening
+from rollscope.demo.runner import MODEL_FOLDER, free_port, is_listening
 from support.browser import dashboard, needs_browser, open_page
 from support.exported import invoke
 from support.runs import eventually, has_ended, rows, tuples
@@ -179,7 +179,7 @@ def test_the_summarizer_trains(tmp_path, demo_model, overrides):
 
 
 def test_the_legacy_trainer_with_groups_split_between_workers_that_share_a_rate_limit(trained, tmp_path):
-    job = Job(tmp_path, "legacy", trained[0].parent.parent / ".demo-model", 1, free_port())
+    job = Job(tmp_path, "legacy", trained[0].parent.parent / MODEL_FOLDER, 1, free_port())
     job.write_inputs()
     tools = job.files / "tools.yaml"
     tools.write_text(tools.read_text().replace('"timeout": 120', '"rate_limit": 4'))
@@ -215,7 +215,7 @@ def test_the_legacy_trainer_with_groups_split_between_workers_that_share_a_rate_
 
 
 def test_ctrl_c_while_verl_starts_leaves_no_process(trained, tmp_path):
-    (tmp_path / ".demo-model").symlink_to(trained[0].parent.parent / ".demo-model")
+    (tmp_path / MODEL_FOLDER).symlink_to(trained[0].parent.parent / MODEL_FOLDER)
     with demo(tmp_path, "--no-ui") as process:
 
         def with_actors():

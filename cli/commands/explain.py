@@ -1,0 +1,160 @@
+"""rollscope explain"""
+
+import json
+import shutil
+import sys
+import textwrap
+from pathlib import Path
+
+import click
+
+from rollscope.cli.common import BadInput, directory_argument, open_store
+from rollscope.queries import QueryError, RunError, Store
+from rollscope.queries import explain as explaining
+from rollscope.queries.explain import Explanation, Part, parse_steps
+from rollscope.queries.explain.analysis.table import STEP_RANGE
+from rollscope.queries.explain.prompts import prompt_history, write_csv
+from rollscope.tracer.text import one_line
+
+COLOURS = {"warning": "yellow", "info": "blue"}
+WIDEST = 120
+NAMED_RUNS = 20
+_Steps = tuple[int, int] | None
+
+
+@click.command()
+@directory_argument
+@click.option("--run", "name", metavar="RUN", help="Only this run of DIR.")
+@click.option("--steps", metavar="A:B", type=parse_steps, help="Only steps A to B, both included.")
+@click.option("--against", metavar="RUN", help="Compare with a run of DIR, a run's folder, or other steps, as C:D.")
+@click.option("--against-steps", metavar="C:D", type=parse_steps, help="The steps to compare with.")
+@click.option(
+    "--prompts",
+    "prompts_file",
+    metavar="FILE",
+    type=click.Path(path_type=Path, dir_okay=False),
+    help="Also write each prompt's history to this CSV file, to filter a dataset by.",
+)
+@click.option("--limit", type=click.IntRange(min=1), help="Show at most this many items of a run.")
+@click.option("--json", "as_json", is_flag=True, help="Print one array of items, the most important first.")
+def explain(
+    directory: Path,
+    name: str | None,
+    steps: _Steps,
+    against: str | None,
+    against_steps: _Steps,
+    prompts_file: Path | None,
+    limit: int | None,
+    as_json: bool,
+) -> None:
+    """Say what changed in a run, and what training is rewarding."""
+    store = open_store(directory)
+    parts = [Part(store, run, steps) for run in (sorted(store.runs) if name is None else [_find_run(store, name)])]
+    try:
+        questions = _questions(parts, against, against_steps)
+    except ValueError as error:
+        raise BadInput(error) from None
+    try:
+        found = [explaining.explain(store, part.run, steps=part.steps, against=other) for part, other in questions]
+        if prompts_file is not None:
+            _write_prompts([part for part, _ in questions], prompts_file)
+    except (RunError, QueryError) as error:
+        raise BadInput(error) from None
+
+    if as_json:
+        items = [item.as_json() | {"run": each.run} for each in found for item in each.items[:limit]]
+        click.echo(json.dumps(sorted(items, key=lambda item: item["severity"] != "warning"), indent=2))
+    for index, explanation in enumerate(found):
+        if not as_json:
+            _print(explanation, limit, is_first=index == 0)
+        _print_notes(explanation, limit, to_stderr=as_json)
+    for reason in store.unreadable.values():
+        click.echo(f"Left out: {one_line(reason)}", err=True)
+
+
+def _questions(parts: list[Part], against: str | None, against_steps: _Steps) -> list[tuple[Part, Part | None]]:
+    """Each part with what it is to be compared with."""
+    store, steps = parts[0].store, parts[0].steps
+    if steps is not None and not any(part.chosen_steps() for part in parts):
+        known = sorted(step for part in parts for step in store.step_versions(part.run) if step is not None)
+        raise ValueError(
+            "--steps names no step on record. " + (f"There are {known[0]} to {known[-1]}." if known else "")
+        )
+    if against is not None and against_steps is None and STEP_RANGE.fullmatch(against):
+        against, against_steps = None, parse_steps(against)
+    if against is None:
+        return [part.beside(against_steps) if against_steps else (part, None) for part in parts]
+    other = Part(*_other_run(store, against), against_steps or steps)
+    if others := [part for part in parts if not part.is_of_run(other)]:
+        return [(part, other) for part in others]
+    if against_steps is None:
+        raise ValueError(f"--against {against} is the run itself. Name another, or other steps: --against 1:30.")
+    return [parts[0].beside(against_steps)]
+
+
+def _matches(store: Store, name: str) -> list[str]:
+    """By a run's whole name, or else by its end."""
+    return [name] if name in store.runs else [run for run in store.runs if run.endswith(f"/{name}")]
+
+
+def _find_run(store: Store, name: str) -> str:
+    if len(matches := _matches(store, name)) != 1:
+        problem = "fits several runs" if matches else f"is no run in {store.directory}"
+        raise BadInput(f"{name} {problem}. Choose from: {', '.join(sorted(matches or store.runs)[:NAMED_RUNS])}.")
+    return matches[0]
+
+
+def _other_run(store: Store, name: str) -> tuple[Store, str]:
+    """DIR may be a single run, and the other one beside it, or in another project."""
+    folders = (Path(name), *(parent / name for parent in store.directory.absolute().parents[:2]))
+    folder = next((folder for folder in folders if folder.is_dir()), None)
+    if folder is None or _matches(store, name):
+        return store, _find_run(store, name)
+    other = open_store(folder)
+    if len(other.runs) != 1:
+        raise BadInput(f"{name} holds several runs. Name one of: {', '.join(sorted(other.runs)[:NAMED_RUNS])}.")
+    return other, next(iter(other.runs))
+
+
+def _write_prompts(parts: list[Part], path: Path) -> None:
+    histories = {part.run: prompt_history(part.store, part.run, part.steps) for part in parts}
+    try:
+        with path.open("w", newline="", encoding="utf-8") as file:
+            write_csv(file, histories)
+    except OSError as error:
+        raise BadInput(f"Cannot write {path}: {error.strerror}.") from None
+    for run, history in histories.items():
+        click.echo(f"{one_line(run)}: {history.describe()}", err=True)
+
+
+def _print(explanation: Explanation, limit: int | None, *, is_first: bool) -> None:
+    title = f"{one_line(explanation.run)}: {explanation.steps:,} steps, {explanation.rollouts:,} rollouts"
+    click.secho("\n" * (not is_first) + title, bold=True)
+    if not explanation.items and explanation.rollouts:
+        click.echo("Nothing stands out from noise.")
+    for item in explanation.items[:limit]:
+        click.echo(f"\n{click.style(item.severity, fg=COLOURS[item.severity])} {item.kind}")
+        for index, sentence in enumerate([*item.sentences, *filter(None, [item.advice])]):
+            click.echo(_wrapped(sentence, 4 if index else 2))
+        if item.link:
+            click.echo(f"    see: {item.link}")
+    if len(timeline := explanation.timeline) > 1:
+        order = ", ".join(f"step {item.onset_step} {item.kind}" for item in timeline)
+        click.echo("\n" + _wrapped(f"In order: {order}.", 0))
+
+
+def _print_notes(explanation: Explanation, limit: int | None, *, to_stderr: bool) -> None:
+    if hidden := len(explanation.items) - len(explanation.items[:limit]):
+        click.echo(f"\n{hidden} more items are left out. Raise --limit to see them.", err=to_stderr)
+    if explanation.unseen:
+        click.echo(f"\nWhat could not be seen in {one_line(explanation.run)}:", err=to_stderr)
+    for note in explanation.unseen:
+        click.echo(_wrapped(note, 2), err=to_stderr)
+
+
+def _wrapped(text: str, indent: int) -> str:
+    """A pipe gets whole lines, so that a quoted phrase can be searched for."""
+    if not sys.stdout.isatty():
+        return " " * indent + one_line(text)
+    width = min(shutil.get_terminal_size().columns, WIDEST)
+    return textwrap.fill(one_line(text), width, initial_indent=" " * indent, subsequent_indent=" " * (indent + 2))

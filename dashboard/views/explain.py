@@ -1,0 +1,186 @@
+"""What changed in a run and what training is rewarding, as a short story with a chart for each item."""
+
+import io
+from itertools import groupby
+
+import streamlit as st
+
+from rollscope.dashboard.data import PATIENCE, NothingToShow, current_store
+from rollscope.dashboard.panels import charts, live, selection
+from rollscope.dashboard.ui import components, elements, formatting, url_state
+from rollscope.dashboard.ui.elements import Content, Element, el
+from rollscope.queries import RunError, Store
+from rollscope.queries.checks.findings import FindingGroup
+from rollscope.queries.conversation.search import Query
+from rollscope.queries.explain import Curve, Example, Explanation, Item, Part, parse_steps
+from rollscope.queries.explain.live import as_groups, explanation_so_far, is_worth_explaining
+from rollscope.queries.explain.prompts import STATUSES, PromptHistory, prompt_history, write_csv
+
+FIRST_PATIENCE = 1.0
+SHOWN_PROMPTS = 5
+_CAUSES = {"model": "a change in the model", "world": "a change around the model"}
+
+
+def show() -> None:
+    store, run = selection.store_and_run()
+    live.follow(store, run)
+    with selection.header(store, run, ("What changed", None)):
+        url_state.text_box("Steps", "steps", placeholder="Steps, as 30:60", label_visibility="collapsed", width=150)
+        if others := sorted(store.runs.keys() - {run}):
+            url_state.compact_select("Against", "against", others, "Against another run", 220)
+        url_state.text_box(
+            "Against steps", "against_steps", placeholder="Against steps", label_visibility="collapsed", width=150
+        )
+    if not store.step_versions(run):
+        raise selection.not_started()
+    part, against = _parts(store, run)
+    try:
+        found = explanation_so_far(part, against, patience=FIRST_PATIENCE)
+    except RunError as error:
+        raise NothingToShow("These cannot be compared.", str(error)) from None
+    live.redraw_while(not found.is_final)
+    if found.explanation is None:
+        total = sum(len(each.chosen_steps()) for each in (part, against) if each)
+        raise NothingToShow("Reading the rollouts.", f"{found.steps_read:,} of {total:,} steps so far.")
+
+    explanation = found.explanation
+    nothing = "Nothing stands out from noise." if explanation.rollouts else "No step has finished yet."
+    elements.draw(
+        "story",
+        _timeline(explanation),
+        [_card(item, number) for number, item in enumerate(explanation.items)] or components.empty(nothing),
+        components.section(
+            "What could not be seen" if explanation.unseen else "What was read",
+            (el(".muted", note) for note in explanation.unseen),
+            note=f"{explanation.rollouts:,} rollouts of {explanation.steps:,} steps were read.",
+        ),
+    )
+    _prompts(part)
+
+
+def first_item(store: Store, run: str) -> Content:
+    """For the top of the overview."""
+    explanation = _in_passing(store, run)
+    if explanation is None or not explanation.items:
+        return None
+    item, count = explanation.items[0], len(explanation.items)
+    more = components.link(
+        "See the evidence" + f", and {count - 1} more" * (count > 1), url_state.address("explain", run=run)
+    )
+    rest = " ".join(item.sentences[1:3])
+    return components.notice(item.severity, item.sentences[0], el("span", rest), more, key="first-item")
+
+
+def warnings_so_far(store: Store, run: str) -> list[FindingGroup]:
+    """For the lists of findings."""
+    explanation = _in_passing(store, run)
+    return as_groups(explanation) if explanation else []
+
+
+def _in_passing(store: Store, run: str) -> Explanation | None:
+    if not is_worth_explaining(store, run):
+        return None
+    found = explanation_so_far(Part(store, run))
+    live.redraw_while(not found.is_final)
+    return found.explanation
+
+
+def _parts(store: Store, run: str) -> tuple[Part, Part | None]:
+    other = url_state.text("against")
+    try:
+        steps, other_steps = (parse_steps(url_state.text(name)) for name in ("steps", "against_steps"))
+        if other is None or other == run:
+            return Part(store, run, steps).beside(other_steps) if other_steps else (Part(store, run, steps), None)
+    except ValueError as error:
+        raise NothingToShow("Those are not steps to compare.", str(error)) from None
+    if other not in store.runs:
+        raise NothingToShow("There is no run of that name to compare with.", el("code", other))
+    live.follow(current_store(), other)
+    return Part(store, run, steps), Part(current_store(), other, other_steps or steps)
+
+
+def _timeline(explanation: Explanation) -> Content:
+    stops = [
+        el("li", el("strong", f"Step {item.onset_step}"), components.badge(item.kind, item.severity))
+        for item in explanation.timeline
+    ]
+    return len(stops) > 1 and el(".row", el("span.muted", "In order"), el("ol.onsets", stops))
+
+
+def _card(item: Item, number: int) -> Element:
+    headline, *rest = item.sentences
+    marks = () if item.onset_step is None else (charts.Mark(item.onset_step, f"step {item.onset_step}"),)
+    drawn = [_chart(title, list(curves), marks) for title, curves in groupby(item.curves, lambda curve: curve.title)]
+    sides = [
+        el(".stack", el("h3", title), map(_example, own))
+        for title, has_it in (("With it", True), ("Without it", False))
+        if (own := [example for example in item.examples if example.has_it == has_it])
+    ]
+    examples = el("details", el("summary", "Example rollouts"), el(".two", sides), open=number == 0, key="examples")
+    words = el(
+        ".stack",
+        el(".row", components.badge(item.kind, item.severity), el("span.muted.small", _CAUSES.get(item.cause))),
+        el("h2", headline),
+        (el("p", sentence) for sentence in rest),
+        item.advice and el(".advice", item.advice),
+    )
+    body = el(".told", words, charts.grid(drawn[:2], columns=2))
+    return el(
+        "article.card.story", body, bool(sides) and examples, data_tone=item.severity, key=f"{number} {item.kind}"
+    )
+
+
+def _chart(title: str, curves: list[Curve], marks: tuple[charts.Mark, ...]) -> charts.Chart:
+    labels = list(dict.fromkeys(curve.label for curve in reversed(curves)))
+
+    def line(curve: Curve) -> charts.Series:
+        name = ", ".join(filter(None, [curve.label, "validation" * curve.validate])) or "training"
+        colour = charts.PALETTE[labels.index(curve.label) if curve.label else curve.validate]
+        address = url_state.address("step", run=curve.run, split=url_state.VALIDATION if curve.validate else None)
+        return charts.Series(name, colour, curve.steps, curve.values, address, curve.validate)
+
+    return charts.Chart(title, tuple(map(line, curves)), curves[0].unit, marks=marks)
+
+
+def _example(example: Example) -> Element:
+    address = url_state.replay(example.trajectory_id, example.turn, example.evidence)
+    place = f"step {formatting.number(example.step)}, reward {formatting.number(example.reward)}"
+    return el(
+        ".quote",
+        el(
+            ".row.small",
+            el("a.mono", formatting.short_id(example.trajectory_id), href=address),
+            el("span.muted", place),
+        ),
+        components.text(example.excerpt, highlight=Query(example.evidence) if example.evidence else None),
+    )
+
+
+def _prompts(part: Part) -> None:
+    history = prompt_history(part.store, part.run, part.steps, patience=PATIENCE)
+    live.redraw_while(not history.is_final)
+    if not history.prompts:
+        return
+    columns = ["Prompts", ">Count", ">Share of tokens", "The costliest"]
+    table = components.table(columns, (_status_row(history, status) for status in STATUSES if history.counts[status]))
+    elements.draw("prompts", components.section("Prompts over time", el("p", history.describe()), table))
+
+    def as_csv() -> str:
+        write_csv(file := io.StringIO(), {part.run: history})
+        return file.getvalue()
+
+    st.download_button("Download every prompt as CSV", as_csv, "prompts.csv", "text/csv", on_click="ignore")
+
+
+def _status_row(history: PromptHistory, status: str) -> Element:
+    own = [prompt for prompt in history.prompts if prompt.status == status]
+    links = (
+        el(
+            "a.mono",
+            formatting.short_id(prompt.trajectory_id) if prompt.sample_index is None else f"#{prompt.sample_index}",
+            href=url_state.replay(prompt.trajectory_id),
+        )
+        for prompt in own[:SHOWN_PROMPTS]
+    )
+    share = formatting.percent(history.token_share(status))
+    return components.row(formatting.label(status), f"{len(own):,}", share, el(".row", links), key=status)

@@ -1,0 +1,1 @@
+"""The statistics: which behaviours changed, when, and which go with an advantage."""

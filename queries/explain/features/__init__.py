@@ -1,0 +1,1 @@
+"""What each rollout did, worked out one step at a time."""

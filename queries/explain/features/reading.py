@@ -1,0 +1,166 @@
+"""Reads rollouts with their calls and their text. Of a very large step it reads a sample of whole groups."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollscope.queries.conversation.token_bytes import load_speller
+from rollscope.queries.sql_files import read_sql
+from rollscope.queries.store import Store
+from rollscope.queries.store.step_index import Step
+
+READ_ROLLOUTS = 2048  # of a step
+READ_STEP_TOKENS = 2_000_000
+READ_TOKENS = 4000  # of a reply
+READ_CHARACTERS = 500  # at each end of a tool's result
+ROWS_AT_ONCE = 2048
+_SPECIAL_TOKEN = re.compile(r"<\|[^|>\s]{1,40}\|>")
+
+
+class Text(NamedTuple):
+    channel: str  # reply, arguments, result, observation or prompt
+    tool: str
+    turn: int | None
+    text: str
+    is_ids: bool = False  # The run has no tokenizer, so each token's id stands in for a word.
+
+
+class Call(NamedTuple):
+    trajectory_id: str
+    turn: int | None
+    tool: str | None
+    status: str
+    reward: float | None
+    metadata: str | None
+    seconds: float | None
+    arguments: str | None
+    result: str | None
+    result_characters: int | None
+    error: str | None  # its signature
+
+
+@dataclass
+class Rollout:
+    """A row of sql/rollouts.sql."""
+
+    trajectory_id: str
+    step: Step
+    validate: bool
+    status: str
+    end_reason: str | None
+    agent: str
+    reward: float | None
+    advantage: float | None
+    pruned: bool
+    metadata: str | None
+    prompt: int | None
+    group: str
+    error: str | None
+    turns: int
+    tokens: int | None
+    characters: int | None
+    cost: int  # roughly, the tokens to read
+    logprob: float | None
+    generating_seconds: float | None
+    prompt_tokens: int | None
+    turn_metadata: str | None
+    scoring_seconds: float | None
+    reward_metadata: str | None
+    scorer_error: str | None
+    compressions: list[str] | None
+    divergence: float | None
+    staleness: int | None
+    labels: str | None  # a JSON object
+    findings: list[str] = field(default_factory=list)  # their kinds
+
+
+@dataclass
+class Transcript:
+    calls: list[Call] = field(default_factory=list)
+    texts: list[Text] = field(default_factory=list)
+
+    @property
+    def replies(self) -> list[Text]:
+        return sorted((text for text in self.texts if text.channel == "reply"), key=lambda text: text.turn or 0)
+
+
+def read_rollouts(store: Store, run: str, steps: list[Step]) -> dict[Step, list[Rollout]]:
+    by_step: dict[Step, list[Rollout]] = {step: [] for step in steps}
+    for rollout in store.fetch("explain/rollouts", Rollout, run=run, steps=steps, read_tokens=READ_TOKENS):
+        by_step[rollout.step].append(rollout)
+    return by_step
+
+
+def sample(rollouts: list[Rollout]) -> list[Rollout]:
+    """As many of the first groups as a step's budget allows."""
+    chosen: list[Rollout] = []
+    cost = 0
+    for _, group in groupby(rollouts, key=lambda rollout: rollout.group):
+        if len(chosen) >= READ_ROLLOUTS or cost >= READ_STEP_TOKENS:
+            break
+        members = list(group)[:READ_ROLLOUTS]
+        chosen += members
+        cost += sum(rollout.cost for rollout in members)
+    return chosen
+
+
+def read_transcripts(store: Store, run: str, steps: Collection[Step], ids: list[str]) -> dict[str, Transcript]:
+    found = {trajectory_id: Transcript() for trajectory_id in ids}
+    with store.scoped(run=run, steps=steps, line=store.line) as cursor:
+        cursor.register("chosen", pa.table({"trajectory_id": pa.array(ids, pa.string())}))
+        for row in cursor.execute(read_sql("explain/calls"), {"read_characters": READ_CHARACTERS}).fetchall():
+            call = Call(*row)
+            own = found[call.trajectory_id]
+            own.calls.append(call)
+            if call.arguments:
+                own.texts.append(Text("arguments", call.tool or "", call.turn, _plain_arguments(call.arguments)))
+            if call.result:
+                own.texts.append(Text("result", call.tool or "", call.turn, call.result))
+        limits = {"read_tokens": READ_TOKENS, "read_characters": READ_CHARACTERS}
+        for batch in cursor.sql(read_sql("explain/texts"), params=limits).to_arrow_reader(ROWS_AT_ONCE):
+            for trajectory_id, text in _decode(store, run, batch):
+                found[trajectory_id].texts.append(text)
+    return found
+
+
+def _decode(store: Store, run: str, batch: pa.RecordBatch) -> Iterator[tuple[str, Text]]:
+    digests = batch["tokenizer"].fill_null("")
+    for digest in digests.unique().to_pylist():
+        rows, speller = batch.filter(pc.equal(digests, digest)), load_speller(store, run, digest or None)
+        if speller is None:
+            decoded = pc.binary_join(rows["ids"].cast(pa.list_(pa.string())), " ").to_pylist()
+        else:
+            decoded = speller.spell_all(rows["ids"])
+        columns = (rows[name].to_pylist() for name in ("trajectory_id", "channel", "turn", "text"))
+        for trajectory_id, channel, turn, stored, spelled in zip(*columns, decoded, strict=True):
+            text = _SPECIAL_TOKEN.sub("\n", spelled if stored is None else stored)
+            yield trajectory_id, Text(channel, "", turn, text, is_ids=stored is None and speller is None)
+
+
+def _plain_arguments(arguments: str) -> str:
+    """Each name and each value on lines of its own, without JSON's quotes and escapes."""
+    value = parse_json(arguments)
+    if not isinstance(value, dict):
+        return arguments
+    return "\n".join(f"{name}:\n{item}" for name, item in value.items())
+
+
+def parse_json(text: str | None) -> Any:
+    try:
+        return msgspec.json.decode(text) if text else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def read_metrics(store: Store, run: str, steps: list[Step]) -> dict[Step, dict[str, float]]:
+    found: dict[Step, dict[str, float]] = defaultdict(dict)
+    for row in store.fetch("explain/metrics", dict, run=run, steps=steps):
+        found[row["step"]][row["name"]] = float("nan") if row["value"] is None else row["value"]
+    return found
