@@ -20,16 +20,7 @@ AUDITED_AT_ONCE = 2500  # rollouts
 POOLED_AT_ONCE = 20_000
 
 _Runs = str | list[str]
-
-
-class _Audit(msgspec.Struct):
-    """What the checks found in one step."""
-
-    groups: list[FindingGroup] = []
-    flagged: dict[str, set[str]] = {}  # by kind, the rollouts with an error or a warning
-
-
-_decode = msgspec.msgpack.Decoder(_Audit).decode
+_decode = msgspec.msgpack.Decoder(list[FindingGroup]).decode
 
 
 def stream_findings(
@@ -57,38 +48,32 @@ def _run_check(store: Store, run: _Runs, check: str, steps: list[Step]) -> list[
     return [Finding(run, "unchecked", "warning", steps[0], None, None, detail, None, None, None, check, advice)]
 
 
-def _audit(store: Store, run: _Runs, steps: list[Step]) -> dict[tuple[str, Step], _Audit]:
-    alike = defaultdict(list)
+def _audit(store: Store, run: _Runs, steps: list[Step]) -> dict[tuple[str, Step], list[FindingGroup]]:
+    alike, groups = defaultdict(list), defaultdict(list)
     for finding in stream_findings(store, run, steps):
         alike[finding.run, finding.step, finding.kind, finding.severity, finding.signature].append(finding)
-    audits: dict[tuple[str, Step], _Audit] = defaultdict(_Audit)
     for (name, step, kind, severity, signature), found in alike.items():
-        audit, ids = audits[name, step], {finding.trajectory_id for finding in found if finding.trajectory_id}
+        rollouts = len({finding.trajectory_id for finding in found} - {None})
         by_step = {} if step is None else {step: len(found)}
-        audit.groups.append(
-            FindingGroup(kind, severity, signature, len(found), len(ids), by_step, min(found, key=_order))
-        )
-        if severity != "info":
-            audit.flagged.setdefault(kind, set()).update(ids)
-    return audits
+        example = min(found, key=_order)
+        groups[name, step].append(FindingGroup(kind, severity, signature, len(found), rollouts, by_step, example))
+    return groups
 
 
-def _kept_audits(store: Store, run: str, steps: list[Step]) -> Iterator[tuple[Step, _Audit]]:
-    """Those on disk, and new ones for the other steps."""
+def _kept_audit(store: Store, run: str, steps: list[Step]) -> Iterator[tuple[Step, FindingGroup]]:
+    """From disk, for the steps that have not changed since they were last checked."""
 
     def compute(batch: list[Step]) -> Iterator[tuple[Step, bytes]]:
-        audits = _audit(store, run, batch)
-        return ((step, msgspec.msgpack.encode(audits[run, step])) for step in batch)
+        groups = _audit(store, run, batch)
+        return ((step, msgspec.msgpack.encode(groups[run, step])) for step in batch)
 
     def is_whole(content: bytes) -> bool:
-        return "unchecked" not in _decode(content).flagged
+        return all(group.kind != "unchecked" for group in _decode(content))
 
     kept = step_files.by_step(store, run, "findings", checks_version(), compute, steps, AUDITED_AT_ONCE, is_whole)
     for step, content in kept:
-        audit = _decode(content)
         # A run's name depends on the folder that was opened.
-        audit.groups = [replace(group, example=replace(group.example, run=run)) for group in audit.groups]
-        yield step, audit
+        yield from ((step, replace(group, example=replace(group.example, run=run))) for group in _decode(content))
 
 
 @functools.cache
@@ -107,15 +92,8 @@ def findings_by_step(
     steps: Iterable[Step] | None = None,
     patience: float | None = None,
 ) -> Answers[FindingGroup]:
-    def compute(batch: list[Step]) -> Iterator[tuple[Step, FindingGroup]]:
-        return ((step, group) for step, audit in _kept_audits(store, run, batch) for group in audit.groups)
-
+    compute = functools.partial(_kept_audit, store, run)
     return gather(store, run, "findings", compute, steps=steps, patience=patience, rollouts_at_once=AUDITED_AT_ONCE)
-
-
-def flagged_rollouts(store: Store, run: str, steps: list[Step]) -> dict[Step, dict[str, set[str]]]:
-    """By step and kind, the rollouts with an error or a warning."""
-    return {step: audit.flagged for step, audit in _kept_audits(store, run, steps)}
 
 
 def finding_kinds(store: Store, run: str) -> list[str]:
@@ -154,7 +132,7 @@ def summarise_runs(store: Store, steps: Collection[Step] | None = None) -> dict[
         audits, groups = _audit(store, runs, list(own_steps)), defaultdict(list)
         for step in reversed(newest_first(own_steps)):
             for run in runs:
-                groups[run] += audits[run, step].groups if (run, step) in audits else []
+                groups[run] += audits.get((run, step), [])
         for group in run_findings(store, runs) if steps is None else []:
             groups[group.example.run].append(group)
         found |= {run: combine(groups[run]) for run in runs}

@@ -166,12 +166,13 @@ class Narrator:
     def _companions(self, story: Story, members: list[int]) -> Iterator[str]:
         """Less those that only repeat a phrase, as a reply repeats the arguments of the call in it."""
         phrases = [self._analysis.behaviour(story.leader).phrase]
-        parts = []
+        parts, tool = [], self._analysis.behaviour(story.leader).name.tool
         for index in members:
             behaviour = self._analysis.behaviour(index)
             own = behaviour.phrase
             is_repeat = own and any(other and (own in other or other in own) for other in phrases)
             is_parameter = behaviour.name.family == "arguments" and re.fullmatch(r"\w+:", own or "")
+            is_repeat = is_repeat or (behaviour.name.family == "reply" and tool and tool in (own or ""))
             if own and (len(own) < 4 or is_parameter or (is_repeat and behaviour.name.family != "result")):
                 continue
             phrases.append(own)

@@ -20,7 +20,7 @@ CHECKS = [
     _warning(
         "reward_from_tool_text",
         "The reward goes to text that a tool returned and the model's answer lacks",
-        "verl's `solution_str` holds both the model's replies and the tools' results. Score only the one that you mean.",
+        "verl's `solution_str` holds both the model's replies and the tools' results. Score only the one you mean.",
     ),
     _warning(
         "fault_rewarded",

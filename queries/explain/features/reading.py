@@ -11,6 +11,8 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rollscope.queries.checks.catalogue import BY_QUERY
+from rollscope.queries.checks.summary import stream_findings
 from rollscope.queries.conversation.token_bytes import load_speller
 from rollscope.queries.sql_files import read_sql
 from rollscope.queries.store import Store
@@ -21,6 +23,12 @@ READ_STEP_TOKENS = 2_000_000
 READ_TOKENS = 4000  # of a reply
 READ_CHARACTERS = 500  # at each end of a tool's result
 ROWS_AT_ONCE = 2048
+# What these checks find is noted at first hand, or is not of one rollout.
+_SKIPPED_CHECKS = {
+    "constant_reward", "failed_call", "failed_trajectory", "invalid_reward", "long_tail", "looping_call",
+    "model_faults", "not_audited", "out_of_budget", "own_check", "trainer_crash", "trainer_killed",
+}  # fmt: skip
+_WRITTEN_CALL = re.compile(r"<tool_call>(?:[^<]++|<(?!/?tool_call>))*+</tool_call>")
 _SPECIAL_TOKEN = re.compile(r"<\|[^|>\s]{1,40}\|>")
 
 
@@ -78,7 +86,7 @@ class Rollout:
     divergence: float | None
     staleness: int | None
     labels: str | None  # a JSON object
-    findings: list[str] = field(default_factory=list)  # their kinds
+    findings: set[str] = field(default_factory=set)  # their kinds
 
 
 @dataclass
@@ -126,7 +134,10 @@ def read_transcripts(store: Store, run: str, steps: Collection[Step], ids: list[
         limits = {"read_tokens": READ_TOKENS, "read_characters": READ_CHARACTERS}
         for batch in cursor.sql(read_sql("explain/texts"), params=limits).to_arrow_reader(ROWS_AT_ONCE):
             for trajectory_id, text in _decode(store, run, batch):
-                found[trajectory_id].texts.append(text)
+                own = found[trajectory_id]
+                if own.calls and text.channel == "reply":  # They are read as arguments, and would only count twice.
+                    text = text._replace(text=_WRITTEN_CALL.sub("\n", text.text))
+                own.texts.append(text)
     return found
 
 
@@ -157,6 +168,15 @@ def parse_json(text: str | None) -> Any:
         return msgspec.json.decode(text) if text else None
     except (ValueError, RecursionError):
         return None
+
+
+def read_findings(store: Store, run: str, steps: list[Step]) -> dict[str | None, set[str]]:
+    """The kinds of each rollout's errors and warnings."""
+    queries = [query for query, own in BY_QUERY.items() if query not in _SKIPPED_CHECKS and own[0].severity != "info"]
+    found = defaultdict(set)
+    for finding in stream_findings(store, run, steps, queries):
+        found[finding.trajectory_id].add(finding.kind)
+    return found
 
 
 def read_metrics(store: Store, run: str, steps: list[Step]) -> dict[Step, dict[str, float]]:

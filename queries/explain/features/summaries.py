@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from rollscope.queries.checks.summary import checks_version, flagged_rollouts
+from rollscope.queries.checks.summary import checks_version
 from rollscope.queries.explain.arrays import Array, distinct
 from rollscope.queries.explain.features import behaviours, phrases, reading
 from rollscope.queries.explain.features.behaviours import Name
@@ -86,11 +86,11 @@ def summaries(store: Store, run: str, steps: list[Step]) -> Iterator[tuple[Step,
             for step, found in rollouts.items()
         }
         transcripts = reading.read_transcripts(store, run, batch, [r.trajectory_id for c in chosen.values() for r in c])
-        flagged = flagged_rollouts(store, run, batch)
+        flagged = reading.read_findings(store, run, batch)
         for step in batch:
             own = [transcripts.pop(rollout.trajectory_id) for rollout in chosen[step]]
             for rollout in chosen[step]:
-                rollout.findings = [kind for kind, ids in flagged[step].items() if rollout.trajectory_id in ids]
+                rollout.findings = flagged.get(rollout.trajectory_id, set())
             yield step, _encode(_summarise(rollouts[step], chosen[step], own, metrics[step]))
 
     makers = [Path(str(module.__file__)) for module in (behaviours, phrases, reading)]
@@ -164,7 +164,7 @@ def _column(values: dict[int, float], length: int) -> bytes:
 
 def _identical(rollouts: list[Rollout], transcripts: list[Transcript]) -> list[int]:
     said = [
-        (rollout.group, *(reply.text for reply in transcript.replies))
+        (rollout.group, *(reply.text for reply in transcript.replies), *(call.arguments for call in transcript.calls))
         for rollout, transcript in zip(rollouts, transcripts, strict=True)
     ]
     counts = Counter(said)
