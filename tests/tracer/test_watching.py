@@ -1,12 +1,13 @@
 """Rollouts between calls and phases are watched as calls are."""
 
 import asyncio
+import itertools
 import linecache
 import os
 import signal
 import subprocess
 import threading
-import time
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -266,7 +267,9 @@ def test_a_phases_threshold_stays_below_the_collectives_timeout_unless_it_is_kno
 
 def test_new_code_and_computing_are_motion_but_polling_and_spinning_are_not(monkeypatch):
     def moves(stacks, cpu_share):
-        monkeypatch.setattr(time, "process_time", lambda: time.time() * cpu_share)
+        seconds, cpu = itertools.count(1), itertools.count(0, cpu_share)
+        clocks = SimpleNamespace(time=lambda: next(seconds), process_time=lambda: next(cpu))
+        monkeypatch.setattr("rollscope.tracer.stuck.motion.time", clocks)
         monkeypatch.setattr("rollscope.tracer.stuck.motion._disk_bytes", lambda: 0)
         motion = Motion()
         for stack in stacks[:2]:
@@ -279,7 +282,7 @@ def test_new_code_and_computing_are_motion_but_polling_and_spinning_are_not(monk
     two_functions = ["a.py:1 in forward", "a.py:9 in backward"] * 3
     assert moves([f"a.py:1 in compile_{number}" for number in range(6)], cpu_share=0)
     assert moves(two_functions, cpu_share=1)
-    assert not moves(two_functions, cpu_share=0)
+    assert not moves(two_functions, cpu_share=0.05)
     assert not moves([f"a.py:{line} in spin" for line in range(6)], cpu_share=1)
 
 

@@ -1,5 +1,6 @@
 """Tells slow work from a hang, by successive stacks of one thread and by what its process consumes."""
 
+import math
 import time
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from rollscope.tracer.stuck.stacks import parse_place
 
 # A retry loop also changes its stack, but sleeps nearly all the time.
 BUSY_CPU_SHARE = 0.1
+CPU_AVERAGING_SECONDS = 5.0
 BUSY_DISK_BYTES_PER_SECOND = 1 << 20
 MAX_REMEMBERED_STACKS = 100_000
 
@@ -19,6 +21,7 @@ class Motion:
         self.worked_at: float | None = None
         # When it last worked, or computed its way into another function. A long update only repeats itself.
         self.moved_at: float | None = None
+        self._cpu_share = 0.0
         self._seen: set[int] = set()
         self._last: tuple[int, float, float, int] | None = None
 
@@ -28,9 +31,12 @@ class Motion:
         now, cpu, disk = time.time(), time.process_time(), _disk_bytes()
         if self._last is not None:
             last_place, then, last_cpu, last_disk = self._last
-            if place not in self._seen or disk - last_disk > BUSY_DISK_BYTES_PER_SECOND * (now - then):
+            seconds = max(now - then, 1e-6)
+            weight = 1 - math.exp(-seconds / CPU_AVERAGING_SECONDS)
+            self._cpu_share += weight * ((cpu - last_cpu) / seconds - self._cpu_share)
+            if place not in self._seen or disk - last_disk > BUSY_DISK_BYTES_PER_SECOND * seconds:
                 self.note_work()
-            elif place != last_place and cpu - last_cpu > BUSY_CPU_SHARE * (now - then):
+            elif place != last_place and self._cpu_share > BUSY_CPU_SHARE:
                 self.moved_at = now
         if len(self._seen) >= MAX_REMEMBERED_STACKS:
             self._seen.clear()

@@ -134,7 +134,8 @@ class Watchdog:
         motion = self._motions.setdefault(span, Motion())
         if not ranks:  # The trainer does the work itself.
             motion.observe(stack)
-        if moved_at := max(phase.progressed_at or 0.0, motion.moved_at or 0.0):
+        own = motion.worked_at if phase.awaits_rollouts else motion.moved_at  # Polling for a batch can be costly.
+        if moved_at := max(phase.progressed_at or 0.0, own or 0.0):
             self._history.note_progress(span, moved_at, moved_at)
         activity = Activity(inspection.index_of(tuple(stack)), phase.server, phase.progress, ranks=ranks)
         activity.is_queued, activity.awaits_rollouts = self._is_queued(phase, inspection.now), phase.awaits_rollouts

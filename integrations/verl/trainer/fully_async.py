@@ -18,7 +18,7 @@ def weight_version(trainer: Any) -> int | None:
 
 
 def announce_version(phase: str, trainer: Any) -> None:
-    """Every validation follows a weight sync. Ray delivers one caller's calls in order, so this need not wait."""
+    """Every validation follows a weight sync. verl waits for the rollouter once more in between, so this need not."""
     if phase == "param_sync" and (rollouter := getattr(trainer, "rollouter", None)) is not None:
         rollouter.__ray_call__.remote(_take_version, weight_version(trainer))
 

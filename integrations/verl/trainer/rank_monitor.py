@@ -89,6 +89,8 @@ class RankMonitor:
             with self._recorder.losses.guard("the stacks of the trainer's ranks"):
                 for rank in ranks:
                     self._hear(rank)
+                # One that could not start its reporter has been counted as a loss, and must not look frozen.
+                ranks = [rank for rank in ranks if rank.location or rank.starting is not None]
                 self._look_at([rank for rank in ranks if self._is_silent(rank)])
                 groups, progressed_at = self._survey(ranks)
                 for phase in self._phases.copy():

@@ -135,3 +135,55 @@ def test_one_of_two_ranks_hangs_then_holds_the_gil_then_crashes(tmp_path, demo_m
     assert (crash["kind"], crash["step"]) == ("trainer_crash", 1)
     assert "save_checkpoint" in crash["detail"]
     assert "OSError: the disk has gone" in crash["detail"]
+
+
+@dataclass(frozen=True)
+class FullyAsyncJob(LoggedJob):
+    def command(self):
+        python, _, _, *overrides = super().command()
+        return [python, "-m", "verl.experimental.fully_async_policy.fully_async_main", *overrides]
+
+    def environment(self, scratch):
+        environment = super().environment(scratch)
+        return environment | {EXTERNAL_MODULES: f"{environment[EXTERNAL_MODULES]},support.standalone_rollout"}
+
+
+def test_fully_async_policy_has_advantages_metrics_and_validation_at_its_step(tmp_path, demo_model):
+    job = FullyAsyncJob(tmp_path, "streamed", demo_model, 2, free_port())
+    job.write_inputs()
+    overrides = [
+        "data.train_batch_size=0",
+        "actor_rollout_ref.hybrid_engine=False",
+        "actor_rollout_ref.actor.ppo_mini_batch_size=2",
+        "actor_rollout_ref.rollout.checkpoint_engine.backend=naive",
+        "actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent",
+        "async_training.trigger_parameter_sync_step=2",
+        "rollout.n_gpus_per_node=1",
+        "rollout.total_rollout_steps=8",
+        "ray_kwargs.ray_init.num_cpus=40",
+        "trainer.logger=[file]",
+        "trainer.test_freq=1",
+        "trainer.val_before_train=True",
+        f"trainer.default_local_dir={tmp_path}/checkpoints",
+        "++rollscope.stuck_after=null",
+    ]
+    train(job, overrides)
+
+    by_step = "SELECT step, validate, count(*), count(advantage) FROM trajectories GROUP BY ALL ORDER BY ALL"
+    assert tuples(job.run, by_step) == [
+        (0, True, 4, 0),
+        (1, False, 16, 16),
+        (1, True, 4, 0),
+        (2, False, 16, 16),
+        (2, True, 4, 0),
+    ]
+    grpo = """SELECT advantage, (reward - avg(reward) OVER g) / (stddev_samp(reward) OVER g + 1e-6) FROM trajectories
+              WHERE NOT validate WINDOW g AS (PARTITION BY group_id)"""
+    recorded, expected = zip(*tuples(job.run, grpo), strict=True)
+    assert any(expected)
+    assert recorded == pytest.approx(expected, abs=0.02)
+    lines = map(json.loads, (job.files / "metrics.jsonl").read_text().splitlines())
+    logged = {(line["step"], name) for line in lines for name in line["data"]}
+    assert set(tuples(job.run, "SELECT step, name FROM metrics")) == logged
+    assert tuples(job.run, "SELECT step FROM phases WHERE name = 'update_actor' ORDER BY 1") == [(1,), (1,), (2,), (2,)]
+    assert rows(job.run, "FROM losses") == rows(job.run, "FROM findings WHERE kind LIKE 'trainer%'") == []
