@@ -29,7 +29,9 @@ CLEAR_AFTER = 4.0
     help='Also post each message there as {"text": ...}, which Slack accepts.',
 )
 def watch(directory: Path, after: float | None, url: str | None) -> None:
-    """Report each problem once when it starts and once when it clears, until Ctrl-C."""
+    """Report each problem when it starts and when it clears, and each early warning, until Ctrl-C."""
+    from rollscope.queries.explain.live import Announcer  # It imports SciPy.
+
     try:
         webhook = Webhook(url, warn=lambda problem: click.echo(problem, err=True)) if url else None
     except ValueError as error:
@@ -37,11 +39,16 @@ def watch(directory: Path, after: float | None, url: str | None) -> None:
     open_store(directory)  # A wrong path is refused now. A later problem is outlasted.
     follower = Follower(directory, lambda problem: click.echo(problem, err=True), longest_pause=LONGEST_PAUSE)
     episodes = Episodes(CLEAR_AFTER, lambda call: was_lost(follower.store(), call))
+    announcer = Announcer()
 
     def look() -> None:
         store = follower.store()
         calls = running_calls(store, after=after)
-        for message in episodes.update(problems_among(store, calls), calls, time.monotonic()):
+        report(episodes.update(problems_among(store, calls), calls, time.monotonic()))
+        report(announcer.news(store))
+
+    def report(messages: list[str]) -> None:
+        for message in messages:
             click.echo(f"[{time.strftime('%H:%M:%S')}] {message}")
             if webhook:
                 webhook.post(message)
