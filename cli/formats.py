@@ -2,39 +2,64 @@
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
+from typing import Any
 
 from rollscope.queries.cells import as_text, csv_line, plain
 from rollscope.queries.console.user_sql import Result
+from rollscope.queries.conversation.messages import shorten
 from rollscope.tracer.text import one_line, printable
 
 TABLE_ROWS = 1000
 CELL_WIDTH = 80
 
 
-def as_table(result: Result) -> Iterator[str]:
+class Bounded:
+    """A result with at most so many rows, and so many characters in a cell. Once it is read, `notes` says what went."""
+
+    def __init__(self, result: Result, rows: int | None, characters: int | None) -> None:
+        self.notes: list[str] = []
+        self._whole, self._rows, self._characters, self._cut_cells = result, rows, characters, 0
+        # A JSON value that has lost its middle is only text.
+        self.result = replace(
+            result, is_json=[is_json and not characters for is_json in result.is_json], rows=self._read()
+        )
+
+    def _read(self) -> Iterator[tuple[Any, ...]]:
+        for row in islice(self._whole.rows, self._rows):
+            yield tuple(map(self._cell, row)) if self._characters else row
+        if next(self._whole.rows, None) is not None:
+            self.notes.append(f"There are more than these {self._rows:,} rows. Raise --limit, or page with OFFSET.")
+        if self._cut_cells:
+            self.notes.append(f"{self._cut_cells:,} cells are cut in the middle. Raise --max-chars for more of them.")
+
+    def _cell(self, value: Any) -> Any:
+        if isinstance(value, str | bytes | list | dict) and len(text := as_text(value)) > (self._characters or 0):
+            self._cut_cells += 1
+            return shorten(text, self._characters)
+        return value
+
+
+def as_table(result: Result, *, most_rows: int = TABLE_ROWS, cell_width: int = CELL_WIDTH) -> Iterator[str]:
     if not result.columns:
         return
-    rows = list(islice(result.rows, TABLE_ROWS + 1))
+    rows = list(islice(result.rows, most_rows + 1))
     cells = [
-        [one_line("NULL" if v is None else as_text(v)) for v in row] for row in [result.columns, *rows[:TABLE_ROWS]]
+        [one_line("NULL" if v is None else as_text(v)) for v in row] for row in [result.columns, *rows[:most_rows]]
     ]
-    widths = [min(max(map(len, column)), CELL_WIDTH) for column in zip(*cells, strict=True)]
+    widths = [min(max(map(len, column)), cell_width) for column in zip(*cells, strict=True)]
     for row in [cells[0], ["-" * width for width in widths], *cells[1:]]:
         yield "  ".join(_fit(cell, width) for cell, width in zip(row, widths, strict=True)).rstrip()
-    if len(rows) > TABLE_ROWS or any(len(cell) > CELL_WIDTH for row in cells for cell in row):
-        yield f"(A table shows {TABLE_ROWS:,} rows and {CELL_WIDTH} characters a cell. --format json or csv gives all.)"
+    if len(rows) > most_rows or any(len(cell) > cell_width for row in cells for cell in row):
+        yield f"(A table shows {most_rows:,} rows and {cell_width} characters a cell. --format json or csv gives all.)"
 
 
 def as_json(result: Result) -> Iterator[str]:
-    keys = _distinct(result.columns)
     line = "["
-    for index, row in enumerate(result.rows):
+    for index, row in enumerate(result.objects()):
         yield line + ("," if index else "")
-        values = [
-            json.loads(v) if nested and v is not None else v for v, nested in zip(row, result.is_json, strict=True)
-        ]
-        line = printable(json.dumps(plain(dict(zip(keys, values, strict=True))), ensure_ascii=False))
+        line = printable(json.dumps(plain(row), ensure_ascii=False))
     yield line
     yield "]"
 
@@ -44,16 +69,6 @@ def as_csv(result: Result) -> Iterator[str]:
 
 
 FORMATS: dict[str, Callable[[Result], Iterator[str]]] = {"table": as_table, "json": as_json, "csv": as_csv}
-
-
-def _distinct(names: list[str]) -> list[str]:
-    """A join can give two columns one name, and an object would keep only the last."""
-    keys: list[str] = []
-    for name in names:
-        while name in keys:
-            name += "_"
-        keys.append(name)
-    return keys
 
 
 def _fit(cell: str, width: int) -> str:

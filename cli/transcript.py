@@ -45,6 +45,7 @@ def transcript(
     only_turns: Collection[int] | None = None,
     with_whole_prompt: bool = False,
     max_characters: int | None = None,
+    advice: str = "Choose turns with --turns A-B, or lift the limit with --max-chars 0.",
 ) -> Iterator[str]:
     """Each context is printed whole, one level in, under the turn from which it came."""
     shown = [(depth, turn) for depth, turn in replay.tree() if only_turns is None or turn.turn in only_turns]
@@ -72,8 +73,8 @@ def transcript(
     yield from _lines(tail, limit)
     if limit is not None:
         rest = [turn.turn for _, turn in shown[count:]]
-        left_out = f", and {len(rest):,} turns are left out (--turns {min(rest)}-{max(rest)})" if rest else ""
-        yield f"\n(Texts over {limit:,} characters are cut in the middle{left_out}. --max-chars 0 prints everything.)"
+        left_out = f", and {len(rest):,} turns are left out, from {min(rest)} to {max(rest)}" if rest else ""
+        yield f"\n(Texts over {limit:,} characters are cut in the middle{left_out}. {advice})"
 
 
 def _lines(parts: list[_Part], limit: int | None) -> Iterator[str]:
@@ -184,8 +185,12 @@ def _findings(findings: list[Finding]) -> Iterator[_Part]:
         yield _Text(f"{each.severity}: {each.kind}", _SEVERITY_COLOURS[each.severity], f"{each.detail}\n{each.advice}")
 
 
+def _number(value: float) -> str:
+    return f"{value:.4g}" if abs(value) < 1000 else f"{value:.0f}"
+
+
 def _facts(facts: Mapping[str, object]) -> str:
-    shown = {name: f"{value:.4g}" if isinstance(value, float) else value for name, value in facts.items()}
+    shown = {name: _number(value) if isinstance(value, float) else value for name, value in facts.items()}
     return click.style(
         one_line(", ".join(f"{name} {value}" for name, value in shown.items() if value is not None)), dim=True
     )

@@ -14,7 +14,7 @@ import duckdb
 
 from rollscope.queries.checks.declaration import SEVERITIES, Severity
 from rollscope.queries.checks.own_checks import OwnCheck
-from rollscope.queries.console.user_sql import decode_source
+from rollscope.queries.console.user_sql import read_source
 from rollscope.tracer.format.layout import RunError
 from rollscope.tracer.text import describe_error
 
@@ -46,10 +46,7 @@ class CheckFile(NamedTuple):
     def read(cls, path: Path) -> "CheckFile":
         if path.suffix.lower() not in (".py", ".sql"):
             raise RunError(f"{path} is neither a .py nor a .sql file.")
-        try:
-            return cls(path.absolute(), decode_source(path.read_bytes()))
-        except OSError as error:
-            raise RunError(f"Cannot read {path}: {error.strerror}.") from None
+        return cls(path.absolute(), read_source(path))
 
     def load(self) -> list[AnyCheck]:
         """This runs a Python file's code."""
@@ -98,7 +95,7 @@ def _code_behind(variable: str, tree: ast.Module, folder: Path) -> list[str]:
     modules = {getattr(node, "module", None) or alias.name for node in imports for alias in node.names}
     helpers = [folder / f"{module.replace('.', '/')}.py" for module in sorted(modules)]
     code = [used[node] for node in tree.body if node in used]
-    return code + [decode_source(helper.read_bytes()) for helper in helpers if helper.is_file()]
+    return code + [helper.read_bytes().hex() for helper in helpers if helper.is_file()]
 
 
 def _may_define(node: ast.stmt, names: set[str]) -> bool:

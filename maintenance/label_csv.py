@@ -9,40 +9,43 @@ import io
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from rollscope.maintenance.labels import NewLabel, check_name, parse_value
 from rollscope.queries.cells import FORMULA_STARTS
-from rollscope.queries.console.user_sql import decode_source
+from rollscope.queries.console.user_sql import read_source
 from rollscope.queries.conversation.replay import find_id
 from rollscope.queries.store import Store
 from rollscope.tracer.format.layout import RunError
 
+TITLE_LINES = 10  # The header may have a title above it.
+
 # What a query's result has beside the labels that somebody added to it.
 _NOT_LABELS = frozenset({"", "run", "step", "trajectory_id", "note", "author", "source", "labelled_at"})
-_SHAPE = "Its first line needs trajectory_id, and either name and value or one column for each label."
+_SHAPE = "It needs a header with trajectory_id, and either name and value or one column for each label."
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 
 
 def read_label_csv(store: Store, file: Path, author: str | None = None) -> list[NewLabel]:
     """An empty cell is no label. Raises `RunError` with the line of the first fault."""
-    text = _text_of(file)
-    first = next((line for line in text.splitlines() if "trajectory" in line.lower()), "")
+    text = read_source(file)
+    first = next((line for line in text.splitlines() if "trajectory_id" in _key(line)), "")
     delimiter = max(",;\t", key=first.count)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
     ids = sorted(name for run in store.runs.values() for name in run.index.step_of)
     try:
         rows = ([cell.strip() for cell in row] for row in reader)
-        lines = (row for row in rows if any(row) and not row[0].lower().startswith("sep="))
-        header = _header(next(lines, []))
+        lines = filter(any, rows)
+        header = _header(next((row for row in islice(lines, TITLE_LINES) if "trajectory_id" in map(_key, row)), []))
         labels = []
         for row in lines:
             if any(row[len(header) :]):
-                raise ValueError("It has more cells than the first line. Put quotes around a text that has a comma.")
+                raise ValueError("It has more cells than the header. Put quotes around a text that has a comma.")
             cells = dict(zip(header, row, strict=False))
             trajectory_id = _whole_id(store, ids, cells.get("trajectory_id", ""))
             by = cells.get("author") or _person(cells.get("source", "")) or author
-            for name, value in _values(header, cells, has_decimal_comma=delimiter != ","):
+            for name, value in _values(header, cells, has_decimal_comma=delimiter == ";"):
                 labels.append(NewLabel(trajectory_id, name, value, _unquoted(cells.get("note", "")), by))
     except (ValueError, csv.Error, RunError) as error:
         raise RunError(
@@ -51,19 +54,13 @@ def read_label_csv(store: Store, file: Path, author: str | None = None) -> list[
     return labels
 
 
-def _text_of(file: Path) -> str:
-    try:
-        data = file.read_bytes()
-    except OSError as error:
-        raise RunError(f"Cannot read {file}: {error.strerror}.") from None
-    if data.startswith(b"PK\x03\x04"):
-        raise RunError(f"{file} is a workbook. Save it as CSV.")
-    return decode_source(data)
+def _key(cell: str) -> str:
+    return re.sub(r"[\s-]", "_", cell.lower())
 
 
 def _header(cells: list[str]) -> list[str]:
     known = _NOT_LABELS | {"name", "value"}
-    header = [key if (key := re.sub(r"[ -]", "_", cell.lower())) in known else cell for cell in cells]
+    header = [key if (key := _key(cell)) in known else cell for cell in cells]
     if "trajectory_id" not in header or not set(header) - _NOT_LABELS or ("name" in header) != ("value" in header):
         raise ValueError(_SHAPE)
     if twice := [name for name in header if name and header.count(name) > 1]:

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from rollscope.maintenance.check_files import AnyCheck, CheckFile, SqlCheck
 from rollscope.maintenance.check_running import Batch, Outcome, check_columns, run_batch, version_of
@@ -60,6 +60,11 @@ class Scan:
                     check_columns(store, each)
             except (QueryError, ValueError) as error:
                 raise RunError(f"{file.path}, check {each.name}: {error}") from None
+
+    def on(self, store: Store) -> Self:
+        """Go on with another store of the same runs."""
+        self.store = store.attempt("all")
+        return self
 
     def plan(self) -> dict[str, dict[_Place, list[str]]]:
         """For each check, the rollouts that are due, by run and step."""

@@ -41,7 +41,9 @@ def plain(value: Any) -> Any:
         case None | str() | int() | float():
             return value
         case Decimal():
-            return int(value) if value == value.to_integral_value() else float(value)
+            if value == value.to_integral_value():
+                return int(value)
+            return float(value) if Decimal(repr(float(value))) == value else str(value)  # Every digit stays.
         case pa.MonthDayNano():
             return str(timedelta(days=value.months * 30 + value.days, microseconds=value.nanoseconds / 1000))
         case list() | tuple():

@@ -16,6 +16,7 @@ from rollscope.cli.progress import Progress
 from rollscope.integrations.errors import ConfigError, suggest
 from rollscope.integrations.export import following, settings
 from rollscope.integrations.sizes import parse_size
+from rollscope.maintenance.labels import parse_value
 from rollscope.queries import QueryError, RunError
 from rollscope.queries.conversation.replay import ids_starting_with
 from rollscope.queries.export.selection import Selection, finding_filters
@@ -30,7 +31,7 @@ LIVE_PROGRESS_SECONDS = 600.0  # A sidecar writes to the training log.
 
 @click.group()
 def export() -> None:
-    """Send runs to Jaeger or another OTLP receiver, to Weave or W&B, or into one file."""
+    """Send runs to Jaeger or another OTLP receiver, to Weave or W&B, into one file, or into chat messages."""
 
 
 def _with(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
@@ -182,13 +183,87 @@ def duckdb(directory: Path, output: Path, force: bool, **filters: Any) -> None:
     """Write one file for a bug report. Plain DuckDB opens it, and so does every rollscope command."""
     from rollscope.maintenance.duckdb_export import write_bundle
 
-    if output.exists() and not (force and output.is_file()):
-        raise BadInput(f"{output} exists. Name another file, or replace it with --force.")
+    _refuse_to_replace(output, force)
     progress = Progress()
     with _clear_errors():
         rollouts = write_bundle(open_store(directory), Selection(**filters), output, progress.show)
     progress.clear()
     click.echo(one_line(f"Wrote {rollouts:,} rollouts to {output} ({output.stat().st_size / 1e6:,.1f} MB)."))
+
+
+def _label_filter(text: str) -> tuple[str, str | None]:
+    name, has_value, value = text.partition("=")
+    return name.strip(), parse_value(value) if has_value else None
+
+
+@export.command()
+@click.option(
+    "--output", "-o", type=Path, metavar="FILE", required=True, help="JSONL, or Parquet if it ends in .parquet."
+)
+@click.option("--force", is_flag=True, help="Replace FILE if it exists.")
+@_filters
+@click.option(
+    "--label",
+    "labels",
+    multiple=True,
+    type=_label_filter,
+    metavar="NAME[=VALUE]",
+    help="Only rollouts with this label.",
+)
+@click.option("--where", metavar="SQL", help='Only rollouts that meet this condition, such as "reward > 0.5".')
+@click.option(
+    "--calls-as-text", is_flag=True, help="Leave calls in the replies as the model wrote them, without tool_calls."
+)
+def chat(
+    directory: Path,
+    output: Path,
+    force: bool,
+    labels: tuple[tuple[str, str | None], ...],
+    where: str | None,
+    calls_as_text: bool,
+    **filters: Any,
+) -> None:
+    """Write conversations as `messages` in the OpenAI form, for supervised training or an evaluation."""
+    from rollscope.integrations.export.chat import ChatExport
+
+    _refuse_to_replace(output, force)
+    progress, chats = Progress(), ChatExport(Selection(**filters), labels, where, calls_as_text)
+    with _clear_errors():
+        counts = chats.write(open_store(directory), output, progress.show)
+    progress.clear()
+    click.echo(
+        one_line(f"Wrote {counts['conversations']:,} conversations of {counts['rollouts']:,} rollouts to {output}.")
+    )
+    if counts["validation"]:
+        click.echo(f'{counts["validation"]:,} rollouts are from validation. --where "NOT validate" leaves them out.')
+    if counts["without_text"]:
+        click.echo(
+            f"{counts['without_text']:,} rollouts are left out: pruned, without a tokenizer, or without a reply."
+        )
+    if counts["calls"] and output.suffix.lower() == ".parquet" and not calls_as_text:
+        click.echo("Arguments are JSON text, which some chat templates quote again. --calls-as-text avoids that.")
+
+
+@export.command()
+@click.option("--output", "-o", type=Path, metavar="DIR", required=True, help="The folder to write to.")
+@click.option("--no-token-ids", is_flag=True, help="Leave out ids and logprobs. ATIF repeats a prompt's in every step.")
+@_filters
+def atif(directory: Path, output: Path, no_token_ids: bool, **filters: Any) -> None:
+    """Write each rollout as a trajectory in ATIF, which Harbor's tools open."""
+    from rollscope.integrations.export.atif import write_atif
+
+    progress = Progress()
+    with _clear_errors():
+        summary = write_atif(
+            open_store(directory), Selection(**filters), output, progress.show, with_ids=not no_token_ids
+        )
+    progress.clear()
+    click.echo(one_line(summary))
+
+
+def _refuse_to_replace(output: Path, force: bool) -> None:
+    if output.exists() and not (force and output.is_file()):
+        raise BadInput(f"{output} exists. Name another file, or replace it with --force.")
 
 
 def _export_spans(

@@ -3,7 +3,6 @@
 import functools
 import json
 import signal
-import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -20,10 +19,10 @@ from rollscope.maintenance.scanning import Runner, Scan
 from rollscope.queries import QueryError, RunError
 from rollscope.queries.checks.own_checks import OwnCheck
 from rollscope.queries.export.selection import Selection, selected_steps
+from rollscope.queries.following import Follower
 from rollscope.queries.reports.labels import agreements
 from rollscope.tracer.text import one_line, printable
 
-POLL_SECONDS = 2.0
 FAILURES_SHOWN = 10  # of each check
 
 _SKIPPED = {
@@ -69,10 +68,9 @@ def scan(
         terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             _catch_up(work, runner, progress)
-            while follow:
-                time.sleep(POLL_SECONDS)
-                store.refresh()
-                _catch_up(work, runner, progress)
+            if follow:
+                follower = Follower(directory, progress.warn)
+                follower.run(lambda: _catch_up(work.on(follower.store()), runner, progress))
         except KeyboardInterrupt:
             is_stopped = not follow
         finally:
@@ -96,7 +94,7 @@ def _ray_runner(work: Scan) -> Runner:
     return functools.partial(run_on_ray, work.store.directory, work.file)
 
 
-def _catch_up(work: Scan, runner: Runner | None, progress: Progress) -> None:
+def _catch_up(work: Scan, runner: Runner | None, progress: Progress) -> bool:
     plan = work.plan()
     for text in work.announcements(plan):
         progress.warn(text)
@@ -110,6 +108,7 @@ def _catch_up(work: Scan, runner: Runner | None, progress: Progress) -> None:
         progress.show(f"{done:,} of {total:,} checked ({done / total:.0%})")
 
     work.run(plan, report, runner)
+    return bool(plan)
 
 
 def _print_plan(work: Scan, is_json: bool) -> None:

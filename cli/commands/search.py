@@ -14,7 +14,6 @@ from rollscope.integrations.export.settings import parse_steps
 from rollscope.queries import QueryError
 from rollscope.queries.conversation.search import Query, StepShare
 from rollscope.queries.conversation.templates import ROLES
-from rollscope.queries.export.selection import Selection
 from rollscope.queries.reports.text_search import Found, search_runs
 from rollscope.tracer.text import one_line, printable
 
@@ -49,7 +48,7 @@ def search(
     limit = 0 if by_step else HITS_SHOWN if limit is None and not is_json else limit
     try:
         query.check()
-        found = search_runs(open_store(directory), query, Selection(steps), limit, progress.show)
+        found = search_runs(open_store(directory), query, steps, limit, progress.show)
     except (ValueError, QueryError) as error:
         raise BadInput(error) from None
     finally:

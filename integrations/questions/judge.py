@@ -135,7 +135,7 @@ class Judge(OwnCheck):
         return self._read(response.choices[0].message.content or "")
 
     def _transcript(self, rollout: Replay) -> str:
-        """JSON keeps recorded text inside its string. Without "<", the judge's tokenizer finds no special token in it."""
+        """JSON keeps recorded text in its string. Without "<", the judge's tokenizer finds no special token there."""
         messages = rollout.conversation.exported_messages
         # From both ends inwards, since the task comes first and the outcome last.
         order = sorted(range(len(messages)), key=lambda index: min(index, len(messages) - 1 - index))

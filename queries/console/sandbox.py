@@ -9,7 +9,6 @@ import json
 import resource
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -29,6 +28,7 @@ from rollscope.queries.sql_files import sql_folder
 from rollscope.queries.store import Store
 from rollscope.queries.store.duckdb_file import unpack
 from rollscope.tracer.format.layout import RunError
+from rollscope.tracer.processes import start_python
 
 TIME_LIMIT = 20.0
 GRACE_SECONDS = 5
@@ -95,9 +95,7 @@ class Sandbox:
     def _start(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            source = "from rollscope.queries.console.sandbox import serve; serve()"
-            command = [sys.executable, "-B", "-P", "-c", source, str(self._directory)]
-            self._process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
+            self._process = start_python(f"{__name__}:serve", str(self._directory), stdin=theirs.fileno())
         self._pipe = Connection(ours.detach())
 
     def _restart(self) -> None:
@@ -178,10 +176,9 @@ def _answer(store: Store, query: str) -> Table | str:
 
 
 def _check(connection: duckdb.DuckDBPyConnection, query: str) -> None:
+    connection.extract_statements(query)  # Its error has the line, which the serialiser's lacks.
     (serialised,) = connection.execute("SELECT json_serialize_sql(?)", [query]).fetchall()[0]
     tree = json.loads(serialised)
-    if tree["error"] and tree["error_type"] == "parser":
-        raise Refusal(f"Parser Error: {tree['error_message']}")
     if tree["error"] or len(tree["statements"]) != 1:
         raise Refusal("This page runs one SELECT, DESCRIBE or SUMMARIZE at a time. For the rest, use `rollscope sql`.")
     if refused := set(_table_functions(tree)) - TABLE_FUNCTIONS:

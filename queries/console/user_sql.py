@@ -1,15 +1,16 @@
 """Runs a query that the user wrote."""
 
-import codecs
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import duckdb
 
 from rollscope.queries.store import Store
+from rollscope.tracer.format.layout import RunError
 
 BATCH_ROWS = 1024
 CONVERTED_BYTES = 1 << 20  # at once. As Python objects they take ten times as much.
@@ -57,12 +58,14 @@ def rows_of(relation: duckdb.DuckDBPyRelation) -> Result:
     return Result(relation.columns, [str(kind) == "JSON" for kind in relation.types], _rows(batches))
 
 
-def decode_source(data: bytes) -> str:
-    """A file that somebody saved, whether their editor wrote UTF-8, UTF-16 or Windows's own encoding."""
+def read_source(file: Path) -> str:
+    """A file that the user wrote, such as a query, checks or labels."""
     try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return file.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise RunError(f"Cannot read {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+        raise RunError(f"{file} is not UTF-8 text. Save it as UTF-8, which a spreadsheet calls CSV UTF-8.") from None
 
 
 def _rows(batches: Any) -> Iterator[tuple[Any, ...]]:

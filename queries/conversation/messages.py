@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 from rollscope.queries.conversation.replay import Call, Replay, Turn
@@ -26,6 +26,7 @@ _CHANNEL = re.compile(r"(?s)(.*?)<\|message\|>(.*?)(?:<\|(?:end|call)\|>(?=<\|st
 class Reply:
     reasoning: str
     text: str
+    content: str = field(default="", compare=False)  # both, as the model wrote them
 
 
 def split_messages(text: str) -> list[Message]:
@@ -59,10 +60,10 @@ def read_reply(replay: Replay, turn: Turn) -> Reply:
 
     spans = _call_spans(said, calls)
     ends = [at for at in _reasoning_ends(replay, turn, said) if not any(start <= at < stop for start, stop in spans)]
-    is_open = said.lstrip().startswith(_THINK) or reply.opening.rstrip().endswith(_THINK)
+    is_open = said.lstrip().startswith(_THINK) or bool(reply.prefill)
     # An import does not always show that the prompt opened the reasoning.
     cut = ends[0] if ends and (is_open or not spans or ends[0] < spans[0][0]) else len(said) * is_open
-    start = cut + len(_THINK_END) * said.startswith(_THINK_END, cut)
+    start = after_reasoning = cut + len(_THINK_END) * said.startswith(_THINK_END, cut)
     text = ""
     for call_start, call_stop in spans:
         if call_start >= start:
@@ -70,7 +71,8 @@ def read_reply(replay: Replay, turn: Turn) -> Reply:
     text += said[start:]
     if len(calls) == 1 and not spans and _is_bare_call(text, calls[0]):
         text = ""
-    return Reply(said[:cut].strip().removeprefix(_THINK).strip(), text.strip("\n"))
+    reasoning = said[:cut].strip().removeprefix(_THINK).strip()
+    return Reply(reasoning, text.strip("\n"), (said[:after_reasoning] + text).rstrip("\n"))
 
 
 def shorten(text: str, limit: int | None, length: int = 0) -> str:
@@ -120,7 +122,8 @@ def _read_channels(said: str, calls: int) -> Reply:
     is_recorded = calls >= sum("to=" in header for header, _ in parts)
     reasoning = [text for header, text in parts if "analysis" in header and "to=" not in header]
     spoken = [text for header, text in parts if (not is_recorded if "to=" in header else "analysis" not in header)]
-    return Reply("\n".join(reasoning), "\n".join(spoken))
+    thought, text = "\n".join(reasoning), "\n".join(spoken)
+    return Reply(thought, text, f"{_THINK}{thought}{_THINK_END}{text}" if thought else text)
 
 
 def _is_bare_call(text: str, call: Call) -> bool:

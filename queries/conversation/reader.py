@@ -185,7 +185,7 @@ class Conversation:
         marked = self._marked(np.concatenate(pieces[::-1]))
         if reply and reply.text and not marked.marks:  # Without a template, the reply is the only boundary there is.
             marked = Marked(marked.text.rpartition(reply.text)[2], [])
-        return split_prompt(marked, recorded)
+        return split_prompt(marked, recorded, has_history=True)
 
     def _shared_pieces(self, exchange: Exchange) -> Iterator[Ids]:
         """The start that a prompt shares, from its end backwards."""
@@ -205,6 +205,8 @@ class Conversation:
 
     def _marked(self, ids: Ids) -> Marked:
         assert self.speller
+        if not self.speller.openers:
+            return mark_text(self.masks.hide(self.speller.spell(ids.tolist())), bare_headers=False)
         marked = mark_parts(parts := self.speller.parts(ids.tolist()))
         if self.masks.hide(marked.text) == marked.text:
             return marked

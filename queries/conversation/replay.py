@@ -331,12 +331,6 @@ def find_replay(store: Store, prefix: str) -> Replay:
     return replay
 
 
-def as_json(replay: Replay) -> str:
-    from rollscope.queries.export import replay_json
-
-    return replay_json.as_json(replay)
-
-
 def _complete(store: Store, replays: list[Replay]) -> list[Replay]:
     if replays:
         add_conversations(store, replays)

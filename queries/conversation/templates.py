@@ -46,6 +46,7 @@ _ROLE_LINE = re.compile(r"(\w*)\n?")
 _SPACE = re.compile(r"\s*")
 _RESULT_START = re.compile(r"\s*<tool_response>\n?")
 _RESULT_END = re.compile(r"\n?</tool_response>(?=\s*(?:<tool_response>|\Z))")
+_OPEN_REASONING = re.compile(r"<think>\s*\Z")
 _THINKING_PREFILL = re.compile(r"\s*(?:</?think>\s*)*")
 
 
@@ -83,6 +84,12 @@ class Message:
     generated: bool = field(default=False, compare=False)  # It is the model's reply in `turn`.
     call: str | None = field(default=None, compare=False)  # the span of the recorded call that it answers
 
+    @property
+    def prefill(self) -> str:
+        """The start of the reasoning, where the prompt wrote it for the model."""
+        found = _OPEN_REASONING.search(self.opening)
+        return found[0] if found else ""
+
 
 class Prompt(NamedTuple):
     messages: list[Message]
@@ -99,7 +106,7 @@ def mark_parts(parts: Sequence[str]) -> Marked:
 
 
 def mark_text(text: str, *, bare_headers: bool = True) -> Marked:
-    """For an import without ids, where a special token can only be told by its spelling."""
+    """For an import, or a tokenizer without a template's tokens, where those can only be told by their spelling."""
     marks = [Mark(*found.span(), found[0]) for found in _MARKER.finditer(text)]
     if bare_headers and _BARE_HEADER.match(text):
         openers = {role: token for token, role in _OPENERS.items()}
@@ -131,13 +138,19 @@ def split_reply(reply: Marked) -> tuple[Message, str | None]:
     return Message("assistant", reply.text[:end], closing=reply.text[end:], generated=True), next_role
 
 
-def split_prompt(prompt: Marked, recorded: Iterable[Recorded] = (), first_role: str = "user") -> Prompt:
-    """Text before any header gets `first_role`, so a prompt in an unknown template stays one message."""
-    return _Splitter(prompt, recorded).split(first_role)
+def split_prompt(
+    prompt: Marked, recorded: Iterable[Recorded] = (), first_role: str = "user", *, has_history: bool = False
+) -> Prompt:
+    """Text before any header gets `first_role`, so a prompt in an unknown template stays one message.
+
+    Each recorded text is found once, unless the prompt `has_history`, in which an older one may be equal to it.
+    """
+    return _Splitter(prompt, recorded, has_history).split(first_role)
 
 
 class _Splitter:
-    def __init__(self, prompt: Marked, recorded: Iterable[Recorded]) -> None:
+    def __init__(self, prompt: Marked, recorded: Iterable[Recorded], has_history: bool) -> None:
+        self._has_history = has_history
         self._text, self._marks = prompt
         self._stops = [mark.stop for mark in self._marks]
         self._end = Mark(len(self._text), len(self._text), "")
@@ -172,7 +185,7 @@ class _Splitter:
     def _read_body(self, role: str, start: int, has_header: bool) -> Mark:
         """Adds the messages from `start` on, and returns the special token that ends them."""
         text, count = self._text, len(self._messages)
-        while role != "assistant" and (tag := _RESULT_START.match(text, start)) and not self._fills(start, "")[0]:
+        while role != "assistant" and (tag := _RESULT_START.match(text, start)) and self._is_tag(tag):
             start = self._read_tagged_result(tag.end())
         is_rest = len(self._messages) > count
 
@@ -182,8 +195,7 @@ class _Splitter:
             known, known_end = self._holds(start, whole_message=not has_header)
         mark = self._next_mark(known_end)
         stop, is_closed = max(mark.start, known_end), mark.token in _CLOSERS
-        if known is not None:
-            self._expected.remove(known)
+        self._note_found(known)
 
         call = known.call if known else None
         if role == "assistant" and mark is self._end and _THINKING_PREFILL.fullmatch(text, start):
@@ -195,11 +207,15 @@ class _Splitter:
             self._taken = mark.stop
         return mark
 
+    def _is_tag(self, tag: re.Match[str]) -> bool:
+        """It is none if it is the start of the result that comes next."""
+        whole, inner = self._fills(tag.start(), "")[0], self._fills(tag.end(), "</tool_response>")[0]
+        return whole is None or (inner is not None and self._expected.index(inner) <= self._expected.index(whole))
+
     def _read_tagged_result(self, start: int) -> int:
         """Qwen and GLM put each result between tags, and several of them in one message."""
         known, known_end = self._fills(start, "</tool_response>")
-        if known is not None:
-            self._expected.remove(known)
+        self._note_found(known)
         limit = self._next_mark(known_end).start
         tag = _RESULT_END.search(self._text, known_end, limit)
         if known is not None:  # Other words may follow its tag.
@@ -235,6 +251,11 @@ class _Splitter:
             if 0 <= found < limit or (found == limit and self._next_mark(found + len(core)).token in _CLOSERS):
                 first, end = first or known, found + len(core)
         return first if whole_message else None, end
+
+    def _note_found(self, known: Recorded | None) -> None:
+        if known is not None:
+            self._expected.remove(known)
+            self._expected += [known] * self._has_history
 
     def _add(self, role: str, start: int, stop: int, end: int, call: str | None) -> None:
         opening, closing = self._text[self._taken : start], self._text[stop:end]

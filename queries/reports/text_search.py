@@ -1,11 +1,11 @@
 """A search through whole runs, for the command line and the MCP server."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rollscope.queries.conversation.search import SEARCHED_AT_ONCE, Query, Searched, StepShare, search_rollouts, shares
-from rollscope.queries.export.selection import Selection, selected_steps
 from rollscope.queries.store import Store
+from rollscope.queries.store.step_cache import newest_first
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,17 @@ class Found:
 def search_runs(
     store: Store,
     query: Query,
-    selection: Selection,
+    ranges: Sequence[tuple[int, int]],
     limit: int | None,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Found:
+    """`ranges` of steps include both ends, and none stands for all steps. `limit` bounds only the list of hits."""
     found = Found()
 
     def search_run(run: str) -> Iterator[Searched]:
-        steps, index = list(selected_steps(store, run, selection))[::-1], store.runs[run].index
+        steps, index = newest_first(store.step_versions(run)), store.runs[run].index
+        if ranges:
+            steps = [step for step in steps if step is not None and any(a <= step <= b for a, b in ranges)]
         size = max(SEARCHED_AT_ONCE * len(index.versions) // max(len(index.step_of), 1), 1)
         for start in range(0, len(steps), size):
             progress(f"{run}: {start:,} of {len(steps):,} steps searched, {found.messages:,} hits")
@@ -58,6 +61,6 @@ def search_runs(
 
     for run in store.runs:
         found.shares[run] = sorted(shares(search_run(run)), key=lambda share: (share.step or 0, share.validate))
-    if selection.steps and not any(found.shares.values()):
+    if ranges and not any(found.shares.values()):
         raise ValueError(f"No run in {store.directory} has a rollout in those steps.")
     return found

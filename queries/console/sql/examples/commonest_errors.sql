@@ -1,5 +1,5 @@
 -- The errors that the model trains on
-SELECT tool, status, error, count(*) AS calls, any_value(trajectory_id) AS trajectory_id
+SELECT run, tool, status, error, count(*) AS calls, any_value(trajectory_id) AS trajectory_id
 FROM tool_calls
 WHERE status NOT IN ('ok', 'running')
 GROUP BY ALL

@@ -1,7 +1,7 @@
 -- Groups that teach nothing
-SELECT step, group_id, any_value(reward) AS reward, count(*) AS rollouts
+SELECT run, step, group_id, any_value(reward) AS reward, count(*) AS rollouts
 FROM trajectories
-WHERE NOT validate
-GROUP BY step, group_id
+WHERE NOT validate AND NOT superseded
+GROUP BY run, step, group_id
 HAVING count(*) > 1 AND min(reward) = max(reward)
-ORDER BY step DESC
+ORDER BY run, step DESC

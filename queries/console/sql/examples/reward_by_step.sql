@@ -1,5 +1,6 @@
 -- Reward by step
-SELECT step, validate, count(*) AS rollouts, avg(reward) AS reward
+SELECT run, step, validate, count(*) AS rollouts, avg(reward) AS reward
 FROM trajectories
+WHERE NOT superseded
 GROUP BY ALL
 ORDER BY ALL
