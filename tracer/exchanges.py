@@ -48,13 +48,16 @@ class ExchangeReader:
             if (vocabulary := self._recorder.vocabulary) is None:  # The loop's word is all that there is.
                 for call in exchange.calls:
                     self._deliver(call.row, None if call.expected is None else Delivery(call.expected))
-                self._record_unseen(exchange, [], [])
+                self._record_unseen(exchange, [])
                 return
             observation = _observation(exchange, vocabulary)
-            messages = _after_last_reply(split_observation(observation))
-            unclaimed = self._match_results(exchange, observation, messages)
-            self._record_unseen(exchange, _results_among(unclaimed), messages)
-            self._check_template(exchange, observation, vocabulary)
+            closing = _closing_token(exchange, vocabulary)
+            # The model's last token may be the header of the message that follows.
+            text = closing + observation if exchange.parent and exchange.parent.row.loose_tokens else observation
+            unclaimed = self._match_results(exchange, text, _after_last_reply(split_observation(text)))
+            self._record_unseen(exchange, _results_among(unclaimed))
+            if observation:
+                self._check_template(exchange, closing + observation, vocabulary)
 
     def _match_results(self, exchange: Exchange, observation: str, messages: list[Message]) -> list[Message]:
         """Record the delivery of each observed call. Returns the messages that are about none of them."""
@@ -85,7 +88,7 @@ class ExchangeReader:
             row.text, row.copies = None if delivery.text == call.result else delivery.text, delivery.copies
             self._recorder.write(row)
 
-    def _record_unseen(self, exchange: Exchange, answers: list[Message], messages: list[Message]) -> None:
+    def _record_unseen(self, exchange: Exchange, answers: list[Message]) -> None:
         """Record the calls that no hook saw: as inferred if the prompt answers them, and else as dropped."""
         parent, written = exchange.parent, exchange.written
         if parent is None:
@@ -120,12 +123,12 @@ class ExchangeReader:
             return []
         reply = storable(vocabulary.decode(unpack(parent.row.output_ids)))
         calls = [] if parent.is_parsed else calls_in(reply)
-        for observed in parent.calls:
-            if match := next((call for call in calls if call[0] == observed.row.tool), None):
+        for tool in parent.tools:
+            if match := next((call for call in calls if call[0] == tool), None):
                 calls.remove(match)
-        if not (calls or parent.calls or parent.has_written_calls or exchange.calls):
+        if not (calls or parent.tools or parent.has_written_calls or exchange.calls):
             calls = [(ENVIRONMENT, MARKER.sub("", reply).rpartition("</think>")[2].strip())]
-        elif (parent.calls or exchange.calls) and answers[0].role != "tool":
+        elif (parent.tools or exchange.calls) and answers[0].role != "tool":
             return []  # Beside calls that were seen, a user's message is no sign of another.
         return [WrittenCall(name, arguments, parent.take_position()) for name, arguments in calls]
 
@@ -152,12 +155,11 @@ class ExchangeReader:
         turn, parent = exchange.turn, exchange.placement.parent
         if self._has_template_mismatch or vocabulary.chat_template is None or exchange.placement.is_rewrite:
             return
-        if parent is None or not parent.output_ids or parent.finish_reason != "stop" or not observation:
+        if parent is None or not parent.output_ids or parent.finish_reason != "stop":
             return
         if any(MARKER.search(call.expected or "") for call in exchange.calls):
             return
-        kept = parent.output_ids[: (turn.shared_tokens - (parent.prompt_tokens or 0)) * WIDTH]
-        if mismatch := vocabulary.chat_template.compare(vocabulary.decode(unpack(kept[-WIDTH:])) + observation):
+        if mismatch := vocabulary.chat_template.compare(observation):
             self._has_template_mismatch = True
             row = TemplateMismatchRow(trajectory_id=turn.trajectory_id, step=turn.step, turn=turn.turn)
             row.token, (row.expected, row.found) = turn.shared_tokens, mismatch
@@ -172,6 +174,15 @@ def _observation(exchange: Exchange, vocabulary: Vocabulary) -> str:
         most = sum(len((call.expected or "").encode()) + TEMPLATE_TOKENS for call in exchange.calls)
         ids = ids[max(0, len(ids) - most * WIDTH) :]
     return storable(vocabulary.decode(unpack(ids)))
+
+
+def _closing_token(exchange: Exchange, vocabulary: Vocabulary) -> str:
+    """The last of the reply's tokens that the prompt kept in place."""
+    parent = exchange.placement.parent
+    if parent is None or exchange.placement.is_rewrite:
+        return ""
+    kept = max(0, exchange.turn.shared_tokens - (parent.prompt_tokens or 0))
+    return vocabulary.decode(unpack((parent.output_ids or b"")[max(0, kept - 1) * WIDTH : kept * WIDTH]))
 
 
 def _after_last_reply(messages: list[Message]) -> list[Message]:

@@ -5,10 +5,11 @@ import re
 from collections.abc import Mapping
 
 DEFAULT_TEXT = (
+    r'"?(?:'  # Some templates write a result as a JSON string.
     r"(?i:\[?(?:error|fatal|failed|failure|exception)\]?\s*[:!]|\[error\]"
     r"|error (?:when |while )?(?:executing|calling)\b)"
     r"|(?:\w+\.)*[A-Z]\w*(?:Error|Exception):|Traceback \(most recent call last\):"
-    r'|\{\s*"error"\s*:\s*(?:"[^"]|\{\s*"|true)'
+    r'|\{\s*"error"\s*:\s*(?:"[^"]|\{\s*"|true))'
 )
 # `success` is left out, since environments say with it whether the task is solved. So is a program's exit code.
 DEFAULT_METADATA = {

@@ -45,6 +45,8 @@ class SpanRecorder(Protocol):
 
     def write(self, row: Row) -> None: ...
 
+    def defer(self, work: Callable[[], object]) -> None: ...
+
 
 def as_number(kind: type[int] | type[float], value: Any) -> Any:
     """A value for a numeric column, which may have come as a tensor, or None if it is no such number."""
@@ -165,9 +167,9 @@ class Turn(Operation[TurnRow]):
     def __init__(self, recorder: SpanRecorder, row: TurnRow) -> None:
         super().__init__(recorder, row)
         self.sampling: Mapping[str, Any] = {}
-        self.calls: list[ToolCall] = []
+        self.tools: list[str | None] = []  # of its calls on record, which are not kept, as results can be large
         self.written: list[WrittenCall] = []
-        self.has_written_calls = False
+        self.has_written_calls = self.has_malformed_call = False
         self.is_parsed = False  # A parser has read the reply, so its text need not be searched for calls.
         self._positions = 0
 

@@ -142,7 +142,9 @@ class Trajectory(Operation[TrajectoryRow]):
         # A turn inside a compression that is still open may be the one that writes the summary.
         is_declared = any(declared.finished_at for declared in self._declared.get(own, ()))
         calling = None if caller is None or caller.row.turn is None else self._context_of(self.turns[caller.row.turn])
-        has_results = previous is not None and any(call.ended and call.has_run for call in previous.calls)
+        has_results = previous is not None and any(
+            call.row.turn == previous.row.turn and call.ended and call.has_run for call in self._undelivered
+        )
         request = Request(
             name, request_id, temperature, own if is_declared else None, calling, own if has_results else None
         )
@@ -207,7 +209,7 @@ class Trajectory(Operation[TrajectoryRow]):
             waited_for = (parent, previous) if placement.context is None else (parent,)
             idle_since = max(each.row.ended_at or 0 for each in waited_for if each)
         exchange = Exchange(turn, parent, placement, calls, written, idle_since, self.failure_rule, self.infers_calls)
-        self._reader.read(exchange)
+        self.recorder.defer(functools.partial(self._reader.read, exchange))
 
     def tool_call(
         self,
@@ -235,7 +237,7 @@ class Trajectory(Operation[TrajectoryRow]):
                 self._calls_before_turns += 1
             else:
                 row.turn, row.position = turn.row.turn, turn.take_position(None if position is None else int(position))
-                turn.calls.append(call)
+                turn.tools.append(row.tool)
             if arguments is not None:
                 is_text = isinstance(arguments, str)
                 row.arguments = storable(str(arguments)) if is_text else raw.encode(arguments, self.recorder.losses)
@@ -260,7 +262,8 @@ class Trajectory(Operation[TrajectoryRow]):
             calls = ((each, call) for each in turns for call in each.written)
             return [(each, call) for each, call in calls if call.name == tool and position in (None, call.position)]
 
-        matches = written_in([current] if current else []) or written_in([] if turn else reversed(self.turns))
+        heads = (self.turns[context.head.turn] for context in reversed(self._tree.contexts))
+        matches = written_in([current] if current else []) or written_in([] if turn else heads)
         if not matches:
             return current, None
         if len(matches) > 1:

@@ -54,6 +54,7 @@ def delivered(texts, observation):
             from_user("<|vision_start|><|image_pad|><|vision_end|>"),
             [("user", "<|vision_start|><|image_pad|><|vision_end|>")],
         ),
+        ("<|tool_response>a<tool_response|><|tool_response>b<tool_response|>", [("tool", "a"), ("tool", "b")]),
         ("\n<information>7</information>\n", [(None, "<information>7</information>")]),
     ],
 )

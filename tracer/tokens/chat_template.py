@@ -14,6 +14,7 @@ MAX_MESSAGES = 32
 MAX_GLUE_CHARACTERS = 4000
 _TEXT = "…"
 _REPLY = "rollscope probe reply"
+_RESULT_TAG = re.compile(r"</?tool_res(?:ponse|ult)>")
 
 
 class Mismatch(NamedTuple):
@@ -72,7 +73,7 @@ def _after_closing_token(text: str) -> str:
 
 def _is_plain(message: Message) -> bool:
     """Otherwise it is unclear where the message ends."""
-    return bool(message.text) and "tool_response>" not in message.text and not MARKER.search(message.text)
+    return bool(message.text) and not any(pattern.search(message.text) for pattern in (MARKER, _RESULT_TAG))
 
 
 def _glue(text: str, messages: list[Message]) -> str:

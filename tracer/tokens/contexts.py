@@ -5,6 +5,7 @@ or extends an earlier turn is a retry or a branch, and starts a context. Any oth
 starts one, and there the request id and what is left of the conversation decide. docs/own-loop.md has the rules.
 """
 
+import heapq
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from rollscope.tracer.tokens.deltas import BOUNDARY_TOKENS, WIDTH, ContextWindow
 HEADER_TOKENS = 8
 # So many tokens in a row are taken for a quotation. Fewer than the minimum would match by chance.
 QUOTE_TOKENS, MIN_QUOTE_TOKENS = 8, 3
+# A prompt is searched for the replies of this many contexts, of the hundreds that a tree search may have.
+MAX_CANDIDATES = 8
 
 
 @dataclass(eq=False)
@@ -52,7 +55,7 @@ class ContextTree:
         self.turns: list[TurnRow] = []
         self.contexts: list[Context] = []
         self.named: dict[str, Context] = {}
-        self._by_request_id: dict[str | None, Context] = {}
+        self.by_request_id: dict[str | None, Context] = {}
 
     def add(self, row: TurnRow, prompt: list[int], request: Request) -> Placement:
         """Fill in the row's number, context, parent and ids."""
@@ -84,7 +87,7 @@ class ContextTree:
     def _likely_context(self, request: Request) -> Context | None:
         if request.name is not None:
             return self.named.get(request.name)
-        context = request.compressed or self._by_request_id.get(request.request_id)
+        context = request.compressed or self.by_request_id.get(request.request_id)
         if context is None and self.turns:
             context = self.contexts[self.turns[-1].context]
         return None if context is None or _forks(context, request) else context
@@ -99,7 +102,7 @@ class ContextTree:
         else:
             context.keeps_request_id = context.request_id == request.request_id
         context.head, context.request_id, context.temperature = row, request.request_id, request.temperature
-        self._by_request_id[request.request_id] = context
+        self.by_request_id[request.request_id] = context
         row.context, row.context_name = context.number, context.name
         self.turns.append(row)
         return context
@@ -133,10 +136,16 @@ class _Search:
             return Placement(None if _forks(context, self._request) else context, extended)
         # Twins share their ids, so the turn that was extended need not be the head's own ancestor.
         floor = self._matched[extended.turn] if extended else 0
-        for context in sorted(contexts, key=lambda context: self._closeness(context.head), reverse=True):
+        for context in self._candidates(contexts):
             if self._matched[context.head.turn] >= floor and self._rewrites(context, extended is not None):
                 return self._after_head(context)
         return Placement(None, extended)
+
+    def _candidates(self, contexts: list[Context]) -> list[Context]:
+        """Those that the prompt shares most with, and the latest that has its request id."""
+        closest = heapq.nlargest(MAX_CANDIDATES, contexts, key=lambda context: self._closeness(context.head))
+        same = self._tree.by_request_id.get(self._request.request_id)
+        return [*closest, same] if same in contexts and same not in closest else closest
 
     def _closeness(self, turn: TurnRow) -> tuple[int, bool, bool, int]:
         context = self._tree.contexts[turn.context]

@@ -16,10 +16,10 @@ HEADER = re.compile(
     r"|<\|start\|>(\w+)[^<]{0,200}(?:<\|channel\|>[^<]{0,200})?(?:<\|message\|>)?"  # gpt-oss
     r"|<\|im_(user|assistant|system)\|>[^<]{0,200}<\|im_middle\|>"  # Kimi
     r"|<[|\uff5c]((?i:system|user|assistant)|observation|tool▁output▁begin)[|\uff5c]>"  # GLM, Phi-3, DeepSeek
+    r"|<\|(tool)_response>"  # Gemma 4
 )
 _ROLES = {"model": "assistant"} | dict.fromkeys(("ipython", "functions", "observation", "tool▁output▁begin"), "tool")
-_OPEN_RESULT, _CLOSE_RESULT = "<tool_response>", "</tool_response>"
-_BETWEEN_RESULTS = re.compile(rf"{_CLOSE_RESULT}\s*{_OPEN_RESULT}")
+_RESULT_TAGS = ("tool_response", "tool_result")
 _OPEN_CALL, _CLOSE_CALL = "<tool_call>", "</tool_call>"
 _XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
 _XML_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>\n?")
@@ -29,7 +29,7 @@ class Message(NamedTuple):
     role: str | None  # None for text under no header that is known here
     text: str  # without the whitespace around it
     start: int
-    is_tagged: bool = False  # It stands in <tool_response> tags.
+    is_tagged: bool = False  # It stands in tags such as <tool_response>.
 
 
 def split_observation(text: str) -> list[Message]:
@@ -59,11 +59,13 @@ def _without_markers(text: str, start: int, stop: int) -> tuple[int, int]:
 
 def _messages(role: str | None, text: str, start: int, stop: int) -> Iterator[Message]:
     whole = _trimmed(role, text, start, stop)
-    if not (whole.text.startswith(_OPEN_RESULT) and whole.text.endswith(_CLOSE_RESULT)):
+    tags = (tag for tag in _RESULT_TAGS if whole.text.startswith(f"<{tag}>") and whole.text.endswith(f"</{tag}>"))
+    if (tag := next(tags, None)) is None:
         yield whole
         return
-    start, stop = whole.start + len(_OPEN_RESULT), whole.start + len(whole.text) - len(_CLOSE_RESULT)
-    edges = [start, *(edge for gap in _BETWEEN_RESULTS.finditer(text, start, stop) for edge in gap.span()), stop]
+    start, stop = whole.start + len(f"<{tag}>"), whole.start + len(whole.text) - len(f"</{tag}>")
+    gaps = re.compile(rf"</{tag}>\s*<{tag}>").finditer(text, start, stop)
+    edges = [start, *(edge for gap in gaps for edge in gap.span()), stop]
     for first, last in zip(edges[::2], edges[1::2], strict=True):
         yield _trimmed("tool", text, first, last)._replace(is_tagged=True)
 

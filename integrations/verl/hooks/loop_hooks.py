@@ -86,8 +86,7 @@ async def _explain_ending(rollout: Rollout, loop: Any, agent_data: Any) -> None:
     if (turn := trajectory.current_turn) is None:
         return
     if turn.is_parsed:
-        is_malformed = any(call.row.status == "malformed" for call in turn.calls)
-        trajectory.end_reason = "malformed_tool_call" if is_malformed else "answered"
+        trajectory.end_reason = "malformed_tool_call" if turn.has_malformed_call else "answered"
         return
 
     form = declared_format(loop.tool_parser)
@@ -98,7 +97,7 @@ async def _explain_ending(rollout: Rollout, loop: Any, agent_data: Any) -> None:
         trajectory.end_reason = "response_length"
         trajectory.drop_calls(turn, f"The response had reached data.max_response_length={loop.response_length}.")
     else:
-        trajectory.end_reason = "max_turns" if turn.written or turn.calls else "answered"
+        trajectory.end_reason = "max_turns" if turn.written or turn.tools else "answered"
         limits = "multi_turn.max_assistant_turns or max_user_turns"
         trajectory.drop_calls(turn, f"Written on the last turn that {limits} allows.")
 

@@ -15,6 +15,9 @@ from rollscope.integrations.verl.hooks.images import count_images
 from rollscope.integrations.verl.options import TRAINER_KEY, Options, create_run, spool_of
 from rollscope.tracer import Recorder, Trajectory, current_trajectory
 from rollscope.tracer.tokens.chat_template import ChatTemplate
+from rollscope.tracer.tokens.contexts import HEADER_TOKENS
+from rollscope.tracer.tokens.deltas import as_list
+from rollscope.tracer.tokens.observations import HEADER, MARKER
 
 # Every turn repeats these. They are on record where they first appear: in the dataset row, or in a tool's result.
 _REPEATED_MEDIA = frozenset({"image_data", "video_data", "audio_data", "mm_processor_output", "multi_modal_data"})
@@ -25,7 +28,7 @@ class Rollout:
     def __init__(self, job: "JobRecorder", trajectory: Trajectory, dataset: Mapping[str, Any]) -> None:
         self.job, self.trajectory, self.dataset = job, trajectory, dataset
         self.guard = trajectory.recorder.losses.guard
-        self.cut_prompts: list[list[int]] = []  # whose start verl cut off, and that no turn has sent yet
+        self.cut_prompts: list[list[int]] = []  # whose start verl cut off
         self.takes_images = False
         self.environment_rewards: dict[object, float] = {}  # the total so far, for each environment in play
         self.environment_is_done = False
@@ -45,6 +48,16 @@ class Rollout:
             if works_for(trajectory.task, getattr(self.loop, "__dict__", {}).values()):
                 self._own_tasks.add(task)
         return task in self._own_tasks
+
+    def is_cut(self, prompt: list[int]) -> bool:
+        """Whether verl was seen to cut its start off, or it has the greatest length and only the end of a template."""
+        if prompt in self.cut_prompts:
+            return True
+        vocabulary = self.trajectory.recorder.vocabulary
+        if vocabulary is None or len(prompt) != self.job.prompt_length or vocabulary.is_special(prompt[0]):
+            return False
+        start, end = (vocabulary.decode(part) for part in (prompt[:HEADER_TOKENS], prompt[-HEADER_TOKENS:]))
+        return not MARKER.match(start) and bool(HEADER.search(end))
 
     def record_outputs(self, output: Any) -> None:
         """Record what the loop returned: one `AgentLoopOutput`, or a list of them."""
@@ -80,6 +93,7 @@ class JobRecorder:
         settings.pop(TRAINER_KEY, None)
         self.tokenizer = tokenizer
         self.options, self.spool = Options.from_config(config), spool_of(config)
+        self.prompt_length = int(config.actor_rollout_ref.rollout.prompt_length)
         self.response_length = int(config.actor_rollout_ref.rollout.response_length)
         self.recorder = Recorder(
             self.spool or create_run(config),
@@ -123,16 +137,16 @@ async def _traced_generate(generate: Callable[..., Awaitable[Any]], resumes: boo
         rollout.trajectory.has_all_turns = False
         rollout.trajectory.recorder.losses.add(UNTIED, detail="Wrap it in rollscope.tracer.attach(trajectory_id).")
         return await generate(*args, **kwargs)
-    rollout.trajectory.end_reason = None  # Whatever seemed to end it, the loop went on.
 
     request = dict(zip(("request_id", "prompt_ids", "sampling_params"), args, strict=False))
     request |= {key: value for key, value in kwargs.items() if key not in _REPEATED_MEDIA}
     prompt_ids, sampling_params = request.pop("prompt_ids", None), request.pop("sampling_params", None)
     with rollout.trajectory.turn(prompt_ids, sampling_params, request=request) as turn:
-        if rollout.cut_prompts:
+        if turn.row.context == 0:  # Whatever seemed to end it, the loop went on. A judge's turn does not undo an end.
+            rollout.trajectory.end_reason = None
+        if turn.row.turns_back == 0:
             with rollout.guard("a prompt that was cut"):
-                turn.row.prompt_cut = prompt_ids in rollout.cut_prompts
-                rollout.cut_prompts = [prompt for prompt in rollout.cut_prompts if prompt != prompt_ids]
+                turn.row.prompt_cut = rollout.is_cut(as_list(prompt_ids))
         if resumes:
             with recording_attempts(turn):
                 output = await generate(*args, **kwargs)

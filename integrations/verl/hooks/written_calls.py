@@ -52,6 +52,7 @@ def _record_unread(trajectory: Trajectory, turn: Turn, item: Written) -> None:
             call.fail(f"The reply ends inside this call, {_CUT_BY[turn.row.finish_reason]}.", "dropped")
         else:
             call.fail(_why_malformed(item), "malformed")
+            turn.has_malformed_call = True
 
 
 def _discarded_arguments(item: Written) -> str | None:

@@ -258,9 +258,18 @@ async def test_a_reply_that_was_cut_or_aborted_is_no_answer(model, tmp_path, run
     assert (kinds["cut_reply"], kinds["aborted_reply"], kinds.get("malformed_call")) == (3, 2, None)
 
 
+class CutsItsPrompt(AgentLoopBase):
+    async def run(self, sampling_params, **kwargs):
+        chat = Chat(self, kwargs["raw_prompt"][0]["content"])
+        chat.prompt = chat.prompt[-64:]
+        await chat.reply()
+        return chat.output()
+
+
 @since_verl(0, 8)
-async def test_a_prompt_whose_start_was_cut_off_is_marked(model, tmp_path, run):
-    worker = shapes.shape_worker(model, tmp_path, None, {"data.max_prompt_length": 64})
+@pytest.mark.parametrize("loop", [None, CutsItsPrompt])
+async def test_a_prompt_whose_start_was_cut_off_is_marked(model, tmp_path, run, loop):
+    worker = shapes.shape_worker(model, tmp_path, loop, {"data.max_prompt_length": 64})
     await worker.generate_sequences(make_batch(["Row. " * 50 + "Find the harbour.", "Find the harbour."]))
     query = "SELECT sample_index, kind, turn FROM findings JOIN trajectories USING (trajectory_id)"
     assert tuples(run, query) == [(0, "cut_prompt", 0)]
