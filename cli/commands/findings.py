@@ -11,7 +11,7 @@ from rollscope.cli.common import BadInput, directory_argument, open_store
 from rollscope.queries import QueryError, Store
 from rollscope.queries.checks.coverage import coverage_of_runs
 from rollscope.queries.checks.findings import SEVERITIES, FindingGroup
-from rollscope.queries.checks.summary import summarise_runs
+from rollscope.queries.checks.summary import combine, summarise_runs
 from rollscope.tracer.text import one_line
 
 SHOWN_STEPS = 12
@@ -32,7 +32,7 @@ def findings(directory: Path, steps: tuple[int, ...], job: int | None, severity:
     try:
         by_run = {
             run: [group for group in found if group.severity in wanted]
-            for run, found in summarise_runs(store, steps or None).items()
+            for run, found in _find(store, steps).items()
             if not steps or store.step_versions(run).keys() & steps
         }
         coverage = {} if as_json else coverage_of_runs(store, steps or None)
@@ -50,6 +50,15 @@ def findings(directory: Path, steps: tuple[int, ...], job: int | None, severity:
             if sentence := coverage[run].sentence:
                 click.secho("\n" * bool(found) + sentence, fg=None if coverage[run].is_complete else "yellow")
     raise SystemExit(1 if damaged or store.unreadable or any(group.severity == "error" for group in groups) else 0)
+
+
+def _find(store: Store, steps: tuple[int, ...]) -> dict[str, list[FindingGroup]]:
+    by_run = summarise_runs(store, steps or None)
+    if steps:
+        return by_run
+    from rollscope.queries.explain.live import early_warnings  # It imports scipy, which is slow.
+
+    return {run: combine([*groups, *early_warnings(store, run)]) for run, groups in by_run.items()}
 
 
 def _narrow(store: Store, steps: tuple[int, ...], job: int | None) -> Store:
@@ -76,7 +85,7 @@ def _print_run(run: str, groups: list[FindingGroup], *, is_damaged: bool) -> Non
         label = click.style(signatures[0].severity, fg=COLOURS[signatures[0].severity])
         click.echo(f"\n{label} {kind}: {sum(group.count for group in signatures):,}")
         for group in signatures[:SHOWN_SIGNATURES]:
-            click.echo(f"  {group.count:,} like: {one_line(group.example.detail)[:400]}")
+            click.echo(f"  {group.count:,} like: {one_line(group.example.detail)[:800]}")
             for name, text in (("by step", _by_step(group)), ("see", group.example.link)):
                 if text:
                     click.echo(f"    {name}: {one_line(text)}")

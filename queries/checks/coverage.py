@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollscope.queries.store import Store
 from rollscope.queries.store.step_cache import Step, fetch_by_step
@@ -15,6 +15,7 @@ class Coverage:
     trained_tokens: int = 0
     audited_tokens: int = 0
     rollouts_without_tokens: int = 0  # such as those that were imported from text
+    is_final: bool = True  # False while some steps are still to be read
 
     @property
     def is_complete(self) -> bool:
@@ -44,9 +45,12 @@ class _StepCoverage(Coverage):
     step: Step = None
 
 
-def audit_coverage(store: Store, run: str, steps: Iterable[Step] | None = None) -> Coverage:
-    """Each step is read again only when it has changed."""
-    return _total(fetch_by_step(store, run, "store/audit_coverage", _StepCoverage, steps=steps).rows)
+def audit_coverage(
+    store: Store, run: str, steps: Iterable[Step] | None = None, *, patience: float | None = None
+) -> Coverage:
+    """Each step is read again only when it has changed. `patience` is as for `gather`."""
+    found = fetch_by_step(store, run, "store/audit_coverage", _StepCoverage, steps=steps, patience=patience)
+    return replace(_total(found.rows), is_final=found.is_final)
 
 
 def coverage_of_runs(store: Store, steps: Collection[Step] | None = None) -> dict[str, Coverage]:
