@@ -1,4 +1,4 @@
-"""Tasks that nobody has to wait for."""
+"""Starts background asyncio tasks and keeps a reference until each finishes."""
 
 import asyncio
 import contextvars
@@ -11,7 +11,7 @@ _tasks: set[asyncio.Task[Any]] = set()  # asyncio keeps only weak references to 
 
 
 def spawn(work: Coroutine[Any, Any, ResultT], context: contextvars.Context | None = None) -> asyncio.Task[ResultT]:
-    """A task that may be abandoned: whatever it raises afterwards is of no interest."""
+    """The task may be abandoned. An exception that nobody retrieves is not logged."""
     task = asyncio.get_running_loop().create_task(work, context=context)
     _tasks.add(task)
     task.add_done_callback(_forget)

@@ -20,7 +20,7 @@ TESTS = [
     "--deselect=tests/released/test_released.py::test_every_released_name_is_still_there",  # It imports verl.
     "tests/tracer/test_recorder.py",
 ]
-FOR_THE_TESTS = ["hypothesis", "playwright", "psutil", "pytest", "pytest-asyncio"]
+FOR_THE_TESTS = ["hypothesis", "omegaconf", "playwright", "psutil", "pytest", "pytest-asyncio"]
 
 
 def main(arguments: list[str]) -> int:
