@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from rollscope.cli.common import BadInput, directory_argument, open_store
+from rollscope.cli.limits import first, limit_option
 from rollscope.queries import QueryError, Store
 from rollscope.queries.checks.coverage import coverage_of_runs
 from rollscope.queries.checks.findings import SEVERITIES, FindingGroup
@@ -25,7 +26,10 @@ COLOURS = {"error": "red", "warning": "yellow", "info": "blue"}
 @click.option("--job", type=int, metavar="N", help="This job's steps, with those that a later job went back on.")
 @click.option("--severity", type=click.Choice(SEVERITIES), default="info", help="Leave out what is less severe.")
 @click.option("--json", "as_json", is_flag=True, help="Print one array, with an object for each kind and signature.")
-def findings(directory: Path, steps: tuple[int, ...], job: int | None, severity: str, as_json: bool) -> None:
+@limit_option
+def findings(
+    directory: Path, steps: tuple[int, ...], job: int | None, severity: str, as_json: bool, limit: int | None
+) -> None:
     """Summarise what is worth a look, by step. Exits 1 if any training data is wrong, or cannot be read."""
     store, wanted = open_store(directory), SEVERITIES[: SEVERITIES.index(severity) + 1]
     store = _narrow(store, steps, job)
@@ -41,12 +45,17 @@ def findings(directory: Path, steps: tuple[int, ...], job: int | None, severity:
         raise BadInput(f"Cannot read {directory}: {error}") from None
 
     groups = [group for found in by_run.values() for group in found]
+    shown = first(groups, limit, "groups of findings")
     if as_json:
-        described = [asdict(group) | {"run": group.example.run, "link": group.example.link} for group in groups]
+        described = [asdict(group) | {"run": group.example.run, "link": group.example.link} for group in shown]
         click.echo(json.dumps(described, indent=2))
     else:
+        room = len(shown)
         for run, found in by_run.items():
-            _print_run(run, found, is_damaged=run in damaged)
+            verdict = ": partly unreadable" if run in damaged else "" if found else ": no findings"
+            click.secho(one_line(run) + verdict, bold=True)
+            _print_groups(found[:room])
+            room = max(0, room - len(found))
             if sentence := coverage[run].sentence:
                 click.secho("\n" * bool(found) + sentence, fg=None if coverage[run].is_complete else "yellow")
     raise SystemExit(1 if damaged or store.unreadable or any(group.severity == "error" for group in groups) else 0)
@@ -77,8 +86,7 @@ def _narrow(store: Store, steps: tuple[int, ...], job: int | None) -> Store:
     return store
 
 
-def _print_run(run: str, groups: list[FindingGroup], *, is_damaged: bool) -> None:
-    click.secho(one_line(run) + (": partly unreadable" if is_damaged else "" if groups else ": no findings"), bold=True)
+def _print_groups(groups: list[FindingGroup]) -> None:
     kinds = list(dict.fromkeys(group.kind for group in groups))
     for kind, members in groupby(sorted(groups, key=lambda g: kinds.index(g.kind)), key=lambda group: group.kind):
         signatures = list(members)

@@ -38,9 +38,10 @@ class TrainedSequence:
 @dataclass(frozen=True)
 class _Turn:
     turn: int
+    parent: int | None
     prompt_tokens: int
     output_tokens: int
-    results: list[dict[str, Any]]  # those that it is the first to see
+    results: list[dict[str, Any]]  # of its parent's calls
     is_compressed: bool
     tokenizer: str | None
 
@@ -89,26 +90,27 @@ def _origins(
     def mark(start: int, stop: int, origin: Origin) -> None:
         origins[start:stop] = [origin] * (stop - start)
 
-    turns = [turn for turn in turns if turn.turn < len(matched)]
-    if not turns:
+    by_number = {turn.turn: turn for turn in turns if turn.turn < len(matched)}
+    if not by_number:
         return origins
     seen = max(matched)
-    last = max(turns, key=lambda turn: (matched[turn.turn], -turn.turn))
-    opening = max(
-        (turn for turn in turns[: last.turn + 1] if turn.is_compressed), key=lambda t: t.turn, default=turns[0]
-    )
-    done = min(matched[0], turns[0].prompt_tokens)
+    line = [max(by_number.values(), key=lambda turn: (matched[turn.turn], -turn.turn))]
+    while (parent := line[-1].parent) in by_number:
+        line.append(by_number[parent])
+    line.reverse()
+    opening = max((index for index, turn in enumerate(line) if turn.is_compressed), default=0)
+    done = min(matched[line[0].turn], line[0].prompt_tokens)
     mark(0, done, Origin("prompt"))
 
-    for turn in turns[opening.turn : last.turn + 1]:
+    for turn in line[opening:]:
         gap = slice(done, max(done, min(turn.prompt_tokens, seen)))
-        mark(gap.start, gap.stop, Origin("carried_over") if turn is opening else Origin("template", turn.turn - 1))
+        mark(gap.start, gap.stop, Origin("carried_over") if turn is line[opening] else Origin("template", turn.parent))
         for position, start, stop in _find_results(ids[gap], turn.results, vocabulary):
-            mark(gap.start + start, gap.start + stop, Origin("tool_result", turn.turn - 1, position))
+            mark(gap.start + start, gap.start + stop, Origin("tool_result", turn.parent, position))
         done = max(gap.stop, matched[turn.turn])
         mark(gap.stop, done, Origin("generated", turn.turn))
     # A reply from before a rewrite that left it in place, and that this sequence trains.
-    for turn in turns[: opening.turn]:
+    for turn in line[:opening]:
         if any(mask[turn.prompt_tokens : matched[turn.turn]]):
             mark(turn.prompt_tokens, matched[turn.turn], Origin("generated", turn.turn))
     return origins

@@ -6,12 +6,16 @@ from rollscope.queries.conversation.trained_tokens import Origin, TrainedSequenc
 
 def context_of(replay: Replay, turn: int | None) -> TrainedSequence | None:
     """Its prompt and output, with no mask. None if their ids are not on record."""
-    ids = None if turn is None else replay.context_before(turn + 1)
-    if turn is None or not ids:
+    last = replay.turn_at(turn)
+    prompt = last and replay.prompt_ids(last)
+    if last is None or prompt is None or not (ids := prompt + last.output_ids):
         return None
+    line = [last]
+    while line[-1].shared_tokens and (parent := replay.parent_of(line[-1])):
+        line.append(parent)
     origins: list[Origin] = []
     logprobs: list[float | None] = []
-    for each in replay.turns[: turn + 1]:
+    for each in reversed(line):
         added, generated = len(each.new_prompt_ids), len(each.output_ids)
         context = Origin("carried_over" if replay.compressions_of(each.turn) else "prompt")
         origins[each.shared_tokens :] = [context] * added + [Origin("generated", each.turn)] * generated

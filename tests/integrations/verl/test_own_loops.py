@@ -13,6 +13,9 @@ from verl.workers.rollout.replica import TokenOutput
 
 from rollscope.cli import main
 from rollscope.integrations.verl.hooks.awaiting import works_for
+from rollscope.queries import Store, load_replay
+from rollscope.queries.conversation.trained_tokens import trained_sequences
+from rollscope.queries.conversation.turn_tokens import context_of
 from rollscope.tracer import attach, current_trajectory, tool
 from support import shapes
 from support.any_verl import since_verl, traced_worker
@@ -74,6 +77,18 @@ def test_each_shape_has_its_calls(healthy):
         "environment": ["inferred ok environment The hatch is open.", "inferred ok environment You reach the yard."],
         "stripping": ["inferred ok environment The pier has two.", "inferred ok environment The bay has one."],
     }
+
+
+@pytest.mark.parametrize("shape", ["parallel", "branching"])
+def test_each_trained_token_is_traced_to_a_turn_of_its_own_line(healthy, shape):
+    ((trajectory_id,),) = tuples(healthy, f"SELECT min(trajectory_id) FROM trajectories WHERE run[9:] = '{shape}'")
+    store = Store(healthy)
+    (sequence,) = trained_sequences(store, f"project/{shape}", trajectory_id)
+    assert [origin.kind == "generated" for origin in sequence.origins] == list(map(bool, sequence.mask))
+    last_turn = context_of(load_replay(store, trajectory_id), sequence.origins[-1].turn)
+    assert last_turn.ids == sequence.ids
+    for own, trained in zip(last_turn.origins, sequence.origins, strict=True):
+        assert own == trained or "generated" not in (own.kind, trained.kind)
 
 
 class DecoratedGraphLoop(shapes.LangGraphLoop):
