@@ -1,1 +1,1 @@
-"""The parts that several pages share."""
+"""The parts of pages. Those at this level are shared by several."""

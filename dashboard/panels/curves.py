@@ -6,12 +6,13 @@ from dataclasses import replace
 from operator import attrgetter
 
 from rollscope.dashboard.data import LONG_PATIENCE, PATIENCE
-from rollscope.dashboard.panels import charts, jobs, live
+from rollscope.dashboard.panels import charts, jobs, live, trainer
 from rollscope.dashboard.panels.charts import Chart
 from rollscope.dashboard.ui import components, formatting
 from rollscope.dashboard.ui.elements import Content
 from rollscope.queries import Store
 from rollscope.queries.reports import overview
+from rollscope.queries.reports.metrics import HEADLINE
 from rollscope.queries.reports.overview import RewardComponent, StepPoint
 
 SHOWN_COMPONENTS = 8
@@ -40,8 +41,6 @@ def draw(runs: Mapping[str, Store]) -> Content:
     found = {name: overview.curves_so_far(own, name, LONG_PATIENCE) for name, own in runs.items()}
     live.redraw_while(not all(answers.is_final for answers in found.values()))
     points = {name: [point for point in answers.rows if not point.is_partial] for name, answers in found.items()}
-    if not any(points.values()):
-        return None
     parts = {name: _reward_parts(own, name, points[name]) for name, own in runs.items()}
     reward, *rest = [
         Chart(title, charts.by_run(points, attrgetter(field)), unit) for field, (title, unit) in CURVES.items()
@@ -51,11 +50,20 @@ def draw(runs: Mapping[str, Store]) -> Content:
         shown = [reward, _components(run, parts[run]), _end_reasons(run, points[run]), *rest]
     else:
         shown = [reward, *rest, *_components_by_run(parts), *_end_reasons_by_run(points)]
+    shown[1:1] = trainer.metric_charts(runs, HEADLINE)
+    if not any(chart.lines for chart in shown):
+        return None
     marks, partial = jobs.marks(store, run), [point for point in found[run].rows if point.is_partial]
     names = ", ".join(formatting.step_name(point.step, point.validate).lower() for point in partial[-SHOWN_PARTIAL:])
     left_out = bool(partial) and f" Left out as partial: {'…, ' * (len(partial) > SHOWN_PARTIAL)}{names}."
     grid = charts.grid([replace(chart, marks=marks) for chart in shown])
     return components.section("By step", grid, note=[hint, left_out])
+
+
+def chosen_metrics(runs: Mapping[str, Store], names: list[str]) -> Content:
+    run, store = next(iter(runs.items()))
+    drawn = trainer.metric_charts(runs, {name: name for name in names})
+    return charts.grid([replace(chart, marks=jobs.marks(store, run)) for chart in drawn])
 
 
 def _reward_parts(store: Store, run: str, finished: list[StepPoint]) -> list[RewardComponent]:

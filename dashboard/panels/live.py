@@ -14,6 +14,7 @@ from rollscope.queries import QueryError, RunError, Store, stuck_calls
 from rollscope.queries.reports.stuck import banner
 
 TICK_SECONDS = 1.0
+STALE_TICKS = 2
 SLOW_SECONDS = 0.75  # A page that takes longer to draw sits out a tick.
 
 
@@ -22,6 +23,8 @@ class _Watch:
     probes: list[tuple[Callable[[], object], object]] = field(default_factory=list)
     rests_until: float = math.inf
     store: Store | None = None
+    address: dict[str, list[str]] = field(default_factory=dict)  # the query parameters that were drawn
+    stale_ticks: int = 0
 
 
 @contextmanager
@@ -36,8 +39,7 @@ def page() -> Iterator[None]:
         if watch.store is None or runs <= watch.store.runs.keys():
             raise
         st.rerun()  # A run was deleted while the page was reading it.
-    # A tick that crosses a change of address on the way here brings the old address back for a moment.
-    redraw_on_change(url_state.current)
+    watch.address = url_state.current()
     watch.rests_until = time.monotonic() + TICK_SECONDS * (time.monotonic() - started > SLOW_SECONDS)
 
 
@@ -72,6 +74,11 @@ def _tick() -> None:
         calls = stuck_calls(store)
     if watch.rests_until == math.inf:  # The page is being drawn.
         watch.store = store
+    elif url_state.current() != watch.address:
+        # A tick that crossed a change of the URL carries the old one, and a redraw would undo the user's choice.
+        watch.stale_ticks += 1
+        if watch.stale_ticks > STALE_TICKS:
+            st.rerun()
     elif time.monotonic() > watch.rests_until and (
         store is not watch.store or any(probe() != seen for probe, seen in watch.probes)
     ):

@@ -138,16 +138,21 @@ def step_numbers(store: Store, run: str) -> list[str]:
 
 def step(store: Store, run: str) -> StepProgress:
     if url_state.text("step") is None:
-        if not (latest := overview.step_progress(store, run)):
+        latest = [(each.step, each.validate) for each in overview.step_progress(store, run)[-1:]]
+        latest += [(int(number), False) for number in step_numbers(store, run)[:1]]
+        if not latest:
             live.follow(store, run)
             raise not_started()
-        url_state.settle(**url_state.step_parameters(*_seen().get("step") or (latest[-1].step, latest[-1].validate)))
+        url_state.settle(**url_state.step_parameters(*_seen().get("step") or latest[0]))
     number, validate = url_state.integer("step"), url_state.text("split") == url_state.VALIDATION
-    splits = overview.progress_of(store, run, [number])
+    is_valid = number is not None or url_state.text("step") == url_state.NO_STEP
+    splits = overview.progress_of(store, run, [number]) if is_valid else []
     # A link that knows only the number also finds a step that is nothing but validation.
     for found in sorted(splits, key=lambda split: split.validate != validate):
         _remember(run, step=(found.step, found.validate))
         return found
+    if number is not None and number in store.step_versions(run):  # It has only the trainer's metrics or phases.
+        return StepProgress(number, False, expected=0, finished=0, running=0, failed=0)
     raise _no_such_step(store, run)
 
 

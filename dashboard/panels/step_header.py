@@ -14,8 +14,11 @@ from rollscope.queries.store.step_cache import newest_first
 def neighbours(store: Store, run: str, step: StepProgress, page: str) -> Element:
     """Links to the same page of the step before and the step after."""
     numbers = newest_first(store.step_versions(run))
-    near = overview.progress_of(store, run, numbers[max(numbers.index(step.step) - 1, 0) :][:3])
-    order = sorted(((s.step, s.validate) for s in near), key=lambda s: (-numbers.index(s[0]), s[1]))
+    near = numbers[max(numbers.index(step.step) - 1, 0) :][:3]
+    splits = {(each.step, each.validate) for each in overview.progress_of(store, run, near)}
+    without_rollouts = set(near) - {number for number, _ in splits} - {None}
+    splits |= {(number, False) for number in without_rollouts}
+    order = sorted(splits, key=lambda split: (-numbers.index(split[0]), split[1]))
     index = order.index((step.step, step.validate))
 
     def link(template: str, others: list[tuple[int | None, bool]]) -> list[Element]:

@@ -8,6 +8,7 @@ from rollscope.dashboard.data import LONG_PATIENCE, PATIENCE, NothingToShow
 from rollscope.dashboard.panels import charts, finding_list, health, live, selection
 from rollscope.dashboard.ui import components, elements, formatting, url_state
 from rollscope.dashboard.ui.elements import Element, el
+from rollscope.dashboard.views import explain
 from rollscope.queries import Store
 from rollscope.queries.checks.findings import SEVERITIES, Finding, FindingGroup
 from rollscope.queries.checks.summary import combine, findings_by_step, latest_findings
@@ -29,9 +30,11 @@ def show() -> None:
     step = url_state.integer("step")
     found = findings_by_step(store, run, steps=None if step is None else [step], patience=LONG_PATIENCE)
     live.redraw_while(not found.is_final)
+    every = [*found.rows, *finding_list.of_run(store, run) * (step is None)]
+    every += [group for group in explain.warnings_so_far(store, run) if step is None or step in group.by_step]
     with selection.header(store, run, ("Findings", None)):
         runs = selection.overlay_box(store, run)
-        kinds = sorted({group.kind for group in found.rows})
+        kinds = sorted({group.kind for group in every})
         kind = url_state.compact_select("Kind", "kind", kinds, "Every kind", 200, resets=["signature"])
         selection.step_box(store, run)
     signature = url_state.text("signature")
@@ -39,16 +42,16 @@ def show() -> None:
     def is_chosen(group: FindingGroup) -> bool:
         return kind in (None, group.kind) and signature in (None, group.signature)
 
-    elements.draw("unseen", health.losses(store, run))
+    elements.draw("unseen", health.losses(store, run), finding_list.coverage(store, run, step))
     steps = sorted(number for number in found.by_step if number is not None)
-    groups = finding_list.rank(combine(filter(is_chosen, found.rows)), steps)
+    groups = finding_list.rank(combine(filter(is_chosen, every)), steps)
     reading = components.progress_note(len(found.by_step), found.total_steps)
-    if not found.total_steps:
+    if not (found.total_steps or every):
         raise selection.not_started()
     if not groups:
         if reading:
             raise NothingToShow("Nothing found so far.", reading)
-        if found.rows:
+        if every:
             everything = components.link("See the others", url_state.here("findings", kind=None, signature=None))
             raise NothingToShow("Nothing of this kind was found.", everything)
         raise NothingToShow("Nothing found.", "No check found anything in what is on record.")
@@ -62,7 +65,7 @@ def show() -> None:
         finding_list.summary(run, groups[:SHOWN_GROUPS], run_steps=steps, step=step, with_advice=True),
         step is None and charts.plot(_by_step(run, runs, found, is_chosen)),
     )
-    if kind is not None:
+    if kind is not None and any(group.kind == kind for group in found.rows):
         elements.draw("each-finding", _each(store, run, kind, groups))
 
 

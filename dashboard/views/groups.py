@@ -3,7 +3,8 @@
 import streamlit as st
 
 from rollscope.dashboard.data import PATIENCE, NothingToShow
-from rollscope.dashboard.panels import comparison, live, selection, step_header
+from rollscope.dashboard.panels import live, selection, step_header
+from rollscope.dashboard.panels.rollouts import comparison
 from rollscope.dashboard.ui import components, elements, formatting, url_state
 from rollscope.dashboard.ui.elements import Element, el
 from rollscope.queries import Replay, Store

@@ -3,9 +3,10 @@
 import streamlit as st
 
 from rollscope.dashboard.data import PATIENCE
-from rollscope.dashboard.panels import curves, finding_list, health, jobs, live, selection
+from rollscope.dashboard.panels import curves, finding_list, health, jobs, live, selection, trainer
 from rollscope.dashboard.ui import components, elements, url_state
 from rollscope.dashboard.ui.elements import Content, el
+from rollscope.dashboard.views import explain
 from rollscope.queries import Store
 from rollscope.queries.checks.findings import FindingGroup
 from rollscope.queries.checks.summary import combine, findings_by_step
@@ -20,17 +21,24 @@ def show() -> None:
     with selection.header(store, run):
         runs = selection.overlay_box(store, run)
     elements.draw("health", health.draw(store, run))
-    findings = st.container()  # They can take longest, so they are filled in last.
-    elements.draw("curves", curves.draw(runs), jobs.table(store, run))
+    story = st.container()
+    findings = st.container()  # They can take longest, so they are filled in after the curves.
+    elements.draw("curves", curves.draw(runs))
     with findings:
         elements.draw("top-findings", _findings(store, run))
+    with story:
+        elements.draw("first-item", explain.first_item(store, run))
+    elements.draw("metrics", curves.chosen_metrics(runs, trainer.metric_box(runs)))
+    elements.draw("fates", trainer.fates(store, run), jobs.table(store, run))
 
 
 def _findings(store: Store, run: str) -> Content:
     found = findings_by_step(store, run, patience=PATIENCE)
     live.redraw_while(not found.is_final)
     steps = sorted(step for step in found.by_step if step is not None)
-    groups = finding_list.rank(combine(found.rows), steps)
+    groups = finding_list.rank(
+        combine([*found.rows, *finding_list.of_run(store, run), *explain.warnings_so_far(store, run)]), steps
+    )
     leading: list[FindingGroup] = []
     for group in groups:  # One of each kind, and any other that is new.
         is_repeat = any(other.kind == group.kind for other in leading)
@@ -39,4 +47,6 @@ def _findings(store: Store, run: str) -> Content:
     reading = components.progress_note(len(found.by_step), found.total_steps)
     everything = bool(groups) and components.link(f"See all {len(groups):,}", url_state.address("findings", run=run))
     body = finding_list.summary(run, leading, run_steps=steps) if groups else not reading and el("p.muted", "None.")
-    return found.total_steps > 0 and components.section("Findings", body, note=el("span.row", reading, everything))
+    return found.total_steps > 0 and components.section(
+        "Findings", body, finding_list.coverage(store, run), note=el("span.row", reading, everything)
+    )

@@ -5,8 +5,9 @@ from itertools import pairwise
 
 import streamlit as st
 
-from rollscope.dashboard.panels import health, jobs, live, outline, selection, text_search
-from rollscope.dashboard.panels.conversation import Conversation, context_name
+from rollscope.dashboard.panels import health, jobs, labels, live, selection, text_search
+from rollscope.dashboard.panels.rollouts import outline
+from rollscope.dashboard.panels.rollouts.conversation import Conversation, context_name
 from rollscope.dashboard.ui import components, elements, formatting, url_state
 from rollscope.dashboard.ui.elements import Content, Element, el
 from rollscope.dashboard.views import tokens
@@ -14,6 +15,7 @@ from rollscope.queries import Replay
 from rollscope.queries.checks.summary import findings_of_rollout
 from rollscope.queries.conversation.replay import Call, Sequence, Span, Turn
 from rollscope.queries.export.replay_json import as_json
+from rollscope.queries.reports.labels import labels_of
 
 DOWNLOAD_CHARACTERS = 20_000_000
 
@@ -39,11 +41,14 @@ def show() -> None:
             on_click="ignore",
             key="download",
         )
+        own_labels = labels_of(store, replay.trajectory_id)
+        labels.editor(store, replay, own_labels)
     elements.draw(
         "summary",
         jobs.attempt_notice(store, replay.run),
         health.damage(store, replay.run, replay.step),
         _summary(replay),
+        labels.badges(replay.run, own_labels),
         outline.draw(replay, findings.rows),
     )
     if replay.turns:

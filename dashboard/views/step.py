@@ -1,7 +1,8 @@
-"""One step: a lane for each rollout, where the time went, and which rollouts the others waited for."""
+"""One step: where its time went, what it waited for, and its timeline."""
 
 from rollscope.dashboard.data import PATIENCE
-from rollscope.dashboard.panels import finding_list, health, lanes, live, selection, step_header
+from rollscope.dashboard.panels import finding_list, health, live, selection, step_header, trainer
+from rollscope.dashboard.panels.timing import lanes
 from rollscope.dashboard.ui import components, elements, formatting, url_state
 from rollscope.dashboard.ui.elements import Content, Element, el
 from rollscope.queries import Store
@@ -9,6 +10,7 @@ from rollscope.queries.checks.summary import combine, findings_by_step
 from rollscope.queries.reports import overview
 from rollscope.queries.reports.groups import groups_of_step
 from rollscope.queries.reports.overview import StepProgress
+from rollscope.queries.reports.phases import PhaseSpan, rollout_wait, step_phases
 from rollscope.queries.reports.timeline import PHASES, Delay, Timeline, load_timeline
 
 SHOWN_ACTIVITIES = 8
@@ -22,18 +24,32 @@ def show() -> None:
     store, run = selection.store_and_run()
     step = selection.step(store, run)
     live.follow(store, run)
-    live.redraw_while(step.running > 0)
+    phases = [] if step.validate else step_phases(store, run, step.step)
+    live.redraw_while(step.running > 0 or any(phase.status == "running" for phase in phases))
     title = formatting.step_name(step.step, step.validate)
     selection.header(store, run, (title, None), aside=step_header.neighbours(store, run, step, "step"))
     timeline = load_timeline(store, run, step.step, step.validate)
+    wait = rollout_wait(store, run, step.step) if phases else None
     elements.draw(
         "step",
         health.damage(store, run, step.step),
+        _crash(phases),
         _figures(store, run, step, timeline),
-        _time(run, step, timeline),
+        wait and components.notice("quiet", wait.sentence),
+        timeline and _time(run, step, timeline),
+        lanes.draw(timeline, phases) if timeline or phases else el("p.muted", "This step's times are not on record."),
         _groups(store, run, step),
     )
-    elements.draw("step-findings", _findings(store, run, step))
+    fates = not step.validate and step.step is not None and trainer.fates(store, run, step.step)
+    elements.draw("step-findings", _findings(store, run, step), fates)
+
+
+def _crash(phases: list[PhaseSpan]) -> Content:
+    """An error passes through every enclosing phase, so only the innermost is shown."""
+    failed = max((phase for phase in phases if phase.error), key=lambda phase: phase.depth, default=None)
+    return failed and components.section(
+        f"The trainer failed: {failed.title}", components.failure(failed.error, failed.traceback)
+    )
 
 
 def _rollouts_address(run: str, step: StepProgress, **filters: str) -> str:
@@ -50,14 +66,13 @@ def _figures(store: Store, run: str, step: StepProgress, timeline: Timeline | No
         "Mean reward": formatting.number(point.reward if point else None),
         "Turns per rollout": formatting.number(point.turns if point else None),
         "Failed tool calls": formatting.percent(point.failed_call_share if point else None),
-        "Running for" if step.running else "Took": formatting.duration(timeline.seconds if timeline else None),
+        "Running for" if step.running else "Rollouts took": formatting.duration(timeline.seconds if timeline else None),
     }
-    return el(".card", components.figures(figures))
+    trained = {} if step.validate else trainer.step_figures(store, run, step.step)
+    return el(".card", step.expected > 0 and components.figures(figures), bool(trained) and components.figures(trained))
 
 
-def _time(run: str, step: StepProgress, timeline: Timeline | None) -> Content:
-    if timeline is None:
-        return components.section("Timeline", el("p.muted", "This step's times are not on record."))
+def _time(run: str, step: StepProgress, timeline: Timeline) -> Element:
     seconds = timeline.seconds_by_activity()
     whole = sum(seconds.values()) or 1
     parts = (
@@ -75,7 +90,7 @@ def _time(run: str, step: StepProgress, timeline: Timeline | None) -> Content:
         _activity(timeline),
         note="All rollouts together",
     )
-    return [el(".two", spent, _awaited(run, step, timeline)), lanes.draw(timeline)]
+    return el(".two", spent, _awaited(run, step, timeline))
 
 
 def _activity(timeline: Timeline) -> Element:
@@ -145,7 +160,11 @@ def _findings(store: Store, run: str, step: StepProgress) -> Content:
     found = findings_by_step(store, run, steps=[step.step], patience=PATIENCE)
     live.redraw_while(not found.is_final)
     groups = combine(found.rows)
-    if not groups:
-        return components.section("Findings", el("p.muted", "None in this step." if found.by_step else "Looking..."))
-    note = components.link(f"See all {len(groups):,}", url_state.address("findings", run=run, step=step.step))
-    return components.section("Findings", finding_list.summary(run, groups[:SHOWN_FINDINGS], step=step.step), note=note)
+    table = finding_list.summary(run, groups[:SHOWN_FINDINGS], step=step.step)
+    everything = url_state.address("findings", run=run, step=step.step)
+    return components.section(
+        "Findings",
+        table if groups else el("p.muted", "None in this step." if found.by_step else "Looking..."),
+        step.step is not None and finding_list.coverage(store, run, step.step),
+        note=bool(groups) and components.link(f"See all {len(groups):,}", everything),
+    )

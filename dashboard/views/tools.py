@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 
 from rollscope.dashboard.data import LONG_PATIENCE, PATIENCE, NothingToShow
-from rollscope.dashboard.panels import charts, live, selection, tool_errors
+from rollscope.dashboard.panels import charts, live, selection
 from rollscope.dashboard.panels.charts import Chart
+from rollscope.dashboard.panels.timing import tool_errors
 from rollscope.dashboard.ui import components, elements, formatting, url_state
 from rollscope.dashboard.ui.elements import Element, el
 from rollscope.queries import Store

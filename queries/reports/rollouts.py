@@ -8,8 +8,9 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 from rollscope.queries.checks.summary import findings_of_kind
-from rollscope.queries.conversation.search import Hit, search
+from rollscope.queries.conversation.search import Hit, Query, search
 from rollscope.queries.reports import metadata
+from rollscope.queries.reports.labels import labelled
 from rollscope.queries.reports.timeline import load_timeline
 from rollscope.queries.store import Store
 from rollscope.queries.store.step_cache import Answers, Step, fetch_by_step, gather, steps_of_page
@@ -35,11 +36,16 @@ class RolloutFilter:
     key: str | None = None  # of the metadata
     condition: str = ""  # on that key's value
     text: str | None = None
+    regex: bool = False
+    role: str | None = None  # of the message that has the text
+    label: str | None = None
+    label_value: str | None = None  # as JSON
+    fate: str | None = None
     delayed_by: str | None = None  # the key of the activity that made it one of its step's last
 
     @property
     def reads_content(self) -> bool:
-        return bool(self.finding or self.key or self.text or self.delayed_by)
+        return bool(self.finding or self.key or self.text or self.label or self.delayed_by)
 
 
 @dataclass(frozen=True)
@@ -160,11 +166,16 @@ def _content_hits(store: Store, run: str, steps: list[Step], where: RolloutFilte
         results.append(store.fetch("reports/metadata/matches", Hit, run=run, steps=steps, **test))
     if where.delayed_by:
         results.append([hit for step in steps for hit in _delayed(store, run, step, where.delayed_by)])
+    if where.label:
+        labels = labelled(store, run, steps, where.label, where.label_value)
+        results.append(
+            [Hit(each.trajectory_id, None, f"{each.name} = {each.value} ({each.source})") for each in labels]
+        )
     if where.finding:
         found = findings_of_kind(store, run, where.finding, steps).rows
         results.append([Hit(f.trajectory_id, f.turn, f.detail) for f in reversed(found) if f.trajectory_id])
     if where.text:
-        results.append(search(store, run, steps, where.text))
+        results.append(search(store, run, steps, Query(where.text, where.regex, where.role)))
     by_id = [{hit.trajectory_id: hit for hit in hits} for hits in results]
     return {name: hit for name, hit in by_id[-1].items() if all(name in other for other in by_id)} if by_id else {}
 
@@ -179,6 +190,6 @@ def _delayed(store: Store, run: str, step: Step, key: str) -> Iterator[Hit]:
 
 
 def _parameters(where: RolloutFilter, order: str, hits: dict[str, Hit]) -> dict[str, Any]:
-    handled = ("step", "finding", "key", "condition", "text", "delayed_by")
+    handled = ("step", "finding", "key", "condition", "text", "regex", "role", "label", "label_value", "delayed_by")
     plain = {name: value for name, value in asdict(where).items() if name not in handled}
     return plain | {"order": order, "among": list(hits) if where.reads_content else None}

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from rollscope.dashboard.panels.navigation import SECTIONS
 from rollscope.tracer import Recorder
 from support.browser import choose, dashboard, go, navigate
-from support.episodes import TOKENIZER, Episode
+from support.episodes import OPEN_REPLY, TOKENIZER, Episode, ids, message
 from support.runs import eventually
 from support.showcase import FAILED_TURN, coding_rollout, hear, tool_that_breaks
 
@@ -74,6 +74,29 @@ def record_restart(run):
         eventually(lambda: not any((run / "journal").iterdir()))
 
 
+def record_trainer(recorder):
+    """Step 1 trains on one rollout of two. Step 2 dies before it has any."""
+    with recorder.phase("step", step=1):
+        with recorder.phase("gen", step=1):
+            Episode(recorder, step=1, group_id="kept", rollout_n=0).say("Kept.").end(advantage=1)
+            Episode(recorder, step=1, group_id="flat", rollout_n=0).say("Lost.").end()
+        recorder.discard("filtered", step=1, group_id="flat", rollout_n=0)
+        with recorder.phase("update_actor", step=1):
+            recorder.metrics({"actor/entropy": 0.4, "critic/score/mean": 0.5}, step=1)
+    with pytest.raises(KeyError), recorder.phase("step", step=2), recorder.phase("reward", step=2):
+        raise KeyError("acc")
+
+
+def record_tree(recorder):
+    """The lead calls a helper, which has a conversation of its own."""
+    lead = Episode(recorder, step=5).say("I will ask.")
+    with lead.trajectory.tool_call("ask", {}) as call:
+        with lead.trajectory.turn(ids(message("user", "Help me.") + OPEN_REPLY)) as turn:
+            turn.generated(ids("Gladly."))
+        call.returned("Gladly.")
+    return hear(lead, "Gladly.").say("Thanks.").end().id
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     site = SimpleNamespace(directory=tmp_path_factory.mktemp("situations"))
@@ -82,9 +105,12 @@ def site(tmp_path_factory):
     with Recorder(site.directory / "other/reading", tokenizer=TOKENIZER) as recorder:
         record_guesses(recorder)
         record_polling(recorder)
+        site.tree = record_tree(recorder)
         site.signed, site.coding = record_advantages(recorder), coding_rollout(recorder, step=4).id
     with Recorder(site.directory / "other/tools") as recorder:
         tool_that_breaks(recorder)
+    with Recorder(site.directory / "other/trainer", tokenizer=TOKENIZER) as recorder:
+        record_trainer(recorder)
     for name in ("zoomed", "tokens", "deleted"):  # A new run would take some seconds to be found.
         Recorder(site.directory / "live" / name).close()
     with dashboard(site.directory) as site.url:
@@ -221,11 +247,11 @@ def test_the_best_and_the_worst_stand_side_by_side(page, site):
     page.goto(f"{site.url}/groups?run=other/reading&step=1&group=guess")
     against = page.get_by_role("group", name="Against").locator("a")
     expect(against).to_have_text([*map(str, range(15, -1, -1)), "All"])
-    expect(page.locator(".compare [data-kind=prompt]").first.locator("td")).to_have_text(["Off by 0", "Off by 15"])
+    expect(page.locator(".compare tr", has_text="Off by").locator("td")).to_have_text(["Off by 0", "Off by 15"])
     expect(page.locator(".compare [data-kind=compression] td")).to_have_text(["", "summary: Far off."])
-    expect(page.locator(".compare thead")).to_contain_text("differs in turn 1")
+    expect(page.locator(".compare thead")).to_contain_text("differs in turn 0")
     against.get_by_text("12").click()
-    expect(page.locator(".compare [data-kind=prompt] td")).to_have_text(["Off by 0", "Off by 3"])
+    expect(page.locator(".compare tr", has_text="Off by").locator("td")).to_have_text(["Off by 0", "Off by 3"])
     against.get_by_text("All").click()
     expect(page.locator(".compare thead th")).to_have_count(17)
 
@@ -312,6 +338,59 @@ def test_the_tokens_of_a_running_rollout_stay_where_they_are_scrolled(page, site
     episode.say("One more turn.")
     expect(page.locator(".sequence")).to_contain_text("One more turn.")
     assert page.evaluate(SCROLL) == pytest.approx(600, abs=3)
+
+
+def test_the_trainers_metrics_phases_fates_and_crash(page, site):
+    page.goto(f"{site.url}/?run=other/trainer")
+    assert points(page, "Entropy") == [[[1], [0.4]]]
+    choose(page, "Metrics", "critic/score/mean")
+    expect(page.locator(".chart", has_text="critic/score/mean")).to_contain_text("verl averages over the sequences")
+    expect(page.get_by_text("50% of the generated tokens never trained")).to_be_attached()
+    go(page, "step?run=other/trainer&step=1")
+    expect(page.locator(".phases .lane > :first-child")).to_have_text(["Step", "Generation", "Actor update"])
+    expect(page.get_by_text("The trainer's GPUs waited")).to_be_visible()
+    page.get_by_role("row", name="filtered").get_by_role("link").click()
+    expect(page.locator(".with-preview tbody tr")).to_have_text([re.compile("flat")])
+    go(page, "step?run=other/trainer&step=2")
+    expect(page.locator("section", has_text="The trainer failed: Reward")).to_contain_text("in record_trainer")
+
+
+def test_a_helpers_turns_are_nested_in_the_replay_and_the_timeline(page, site):
+    page.goto(f"{site.url}/replay?trajectory={site.tree}")
+    expect(page.locator(".turn[data-nested]")).to_have_text(
+        [re.compile("inside the call to ask in turn 0.*Help me", re.S)]
+    )
+    expect(page.locator(".compression")).to_have_count(0)
+    page.get_by_role("link", name="Step 5").click()
+    expect(page.locator(".track [title*='(context 1)']")).to_have_count(1)
+
+
+def test_a_search_is_charted_and_its_hit_opens_unfolded(page, site):
+    page.goto(f"{site.url}/rollouts?run=other/reading&text=test_3[0]&regex=yes&role=tool")
+    eventually(lambda: [4, 1] in map(list, zip(*points(page, "matching message")[0], strict=True)))
+    page.locator(".excerpt").click()
+    expect(page.locator(".turn[data-current] mark").first).to_have_text("test_30")
+    expect(page.locator(".turn[data-current] mark").first).to_be_in_viewport()
+    go(page, "rollouts?run=other/reading&text=(&regex=yes")
+    expect(page.get_by_text("That search cannot be used")).to_be_visible()
+
+
+def test_a_label_is_set_listed_charted_and_removed(page, site):
+    page.goto(f"{site.url}/replay?trajectory={site.signed}")
+    page.get_by_role("button", name="Label").click()
+    page.get_by_role("textbox", name="Name", exact=True).fill("verdict")
+    page.get_by_role("button", name="Save").click()
+    expect(page.get_by_text("It has no value")).to_be_visible()
+    page.get_by_role("textbox", name="Value").fill("<b>odd</b>")
+    page.get_by_role("button", name="Save").click()
+    label = page.get_by_role("link", name='verdict = "<b>odd</b>"')
+    label.click()
+    expect(page.get_by_text("1 rollout.")).to_be_visible()
+    assert points(page, "Rollouts labelled verdict") == [[[2], [1]]]
+    page.go_back()
+    page.get_by_role("button", name="Label").click()
+    page.get_by_role("button", name="Remove").click()
+    expect(label).to_have_count(0)
 
 
 def test_wrong_addresses_say_what_is_wrong(page, site):

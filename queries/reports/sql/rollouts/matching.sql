@@ -10,6 +10,7 @@ FROM (
 )
 WHERE ($validate IS NULL OR validate = $validate)
     AND ($status IS NULL OR status = $status)
+    AND ($fate IS NULL OR status <> 'running' AND NOT padding AND coalesce(fate, IF(status = 'ok', 'unknown', 'failed')) = $fate)
     AND ($end_reason IS NULL OR end_reason = $end_reason)
     AND ($min_reward IS NULL OR greatest(reward * (1 + 1e-7), reward * (1 - 1e-7), shown) >= $min_reward AND NOT isnan(reward))
     AND ($max_reward IS NULL OR least(reward * (1 + 1e-7), reward * (1 - 1e-7), shown) <= $max_reward)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rollscope.dashboard.panels import finding_list
-from rollscope.dashboard.panels.conversation import context_name
+from rollscope.dashboard.panels.rollouts.conversation import context_name
 from rollscope.dashboard.ui import components, formatting, url_state
 from rollscope.dashboard.ui.elements import Element, el
 from rollscope.queries import Replay

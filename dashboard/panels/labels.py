@@ -1,0 +1,102 @@
+"""Labels: those of one rollout with the form that sets them, and one label's course by step."""
+
+from collections import Counter
+from collections.abc import Mapping
+from operator import attrgetter
+from typing import NamedTuple
+
+import streamlit as st
+
+from rollscope.dashboard.data import PATIENCE
+from rollscope.dashboard.panels import charts, live
+from rollscope.dashboard.panels.charts import Chart
+from rollscope.dashboard.ui import components, elements, formatting, url_state
+from rollscope.dashboard.ui.elements import Content, el
+from rollscope.maintenance.labels import remove_label, set_label, source_of, why_read_only
+from rollscope.queries import Replay, RunError, Store
+from rollscope.queries.reports.labels import Label, LabelPoint, agreements, label_curve
+
+VALUE_CHARACTERS = 60
+
+
+class _Share(NamedTuple):
+    step: int | None
+    validate: bool
+    share: float
+
+
+def badges(run: str, labels: list[Label]) -> Content:
+    def badge(label: Label) -> Content:
+        alike = url_state.address("rollouts", run=run, label=label.name, label_value=label.value)
+        text = f"{label.name} = {formatting.elide(label.value, VALUE_CHARACTERS)}"
+        about = el("span.muted.small", label.source, label.note and f": {label.note}")
+        return el(".row", el("a.badge", text, href=alike, title="List the rollouts that have it"), about)
+
+    return el(".row.labels", map(badge, labels))
+
+
+def editor(store: Store, replay: Replay, labels: list[Label]) -> None:
+    with st.popover("Label", key="labels"):
+        if reason := why_read_only(store, replay.run):
+            elements.draw("read-only", components.notice("quiet", "This run is read-only.", reason))
+            return
+        author = st.text_input("Your name", key="author", placeholder="The login name of the dashboard's user")
+        with st.form("label", border=False):
+            name = st.text_input("Name", placeholder="verdict")
+            value = st.text_input("Value", placeholder="true, 3 or wrong_tool")
+            note = st.text_input("Note")
+            is_saved = st.form_submit_button("Save", type="primary")
+        own = [label.name for label in labels if label.source == source_of(author)]
+        unwanted = st.selectbox("One of your labels", own) if own else None
+        try:
+            if is_saved:
+                set_label(store, replay.trajectory_id, name, value, author=author, note=note)
+            elif unwanted and st.button("Remove"):
+                remove_label(store, replay.trajectory_id, unwanted, author=author)
+            else:
+                return
+        except RunError as error:
+            elements.draw("label-error", components.failure(str(error)))
+        else:
+            st.rerun()
+
+
+def curves(runs: Mapping[str, Store], name: str, value: str | None) -> Content:
+    """A line for each run, or with one run a line for each value."""
+    run, store = next(iter(runs.items()))
+    found = {each: label_curve(own, each, name, patience=PATIENCE) for each, own in runs.items()}
+    live.redraw_while(not all(answers.is_final for answers in found.values()))
+    points = {each: [p for p in answers.rows if value in (None, p.value)] for each, answers in found.items()}
+    title = f"Rollouts labelled {name}" + f" = {value}" * (value is not None)
+    if len(runs) > 1:
+        drawn = [
+            Chart(title, charts.by_run({each: _shares(own) for each, own in points.items()}, attrgetter("share")), "%")
+        ]
+    else:
+        uses = Counter[str]()
+        for point in points[run]:
+            uses[point.value] += point.rollouts
+        shares: list[charts.Series] = []
+        rewards: list[charts.Series] = []
+        for (each, _), colour in zip(uses.most_common(), charts.PALETTE, strict=False):
+            own = [point for point in points[run] if point.value == each]
+            shares += charts.series(run, each, colour, _every_step(_shares(own), found[run].rows), attrgetter("share"))
+            rewards += charts.series(run, each, colour, own, attrgetter("reward"))
+        drawn = [Chart(title, tuple(shares), "%"), Chart("Their mean reward", tuple(rewards))]
+    agreed = [el(".advice", each.sentence) for each in agreements(store, run) if each.name == name]
+    return [charts.grid(drawn), agreed]
+
+
+def _shares(points: list[LabelPoint]) -> list[_Share]:
+    by_step: dict[tuple[int | None, bool], float] = {}
+    for point in points:
+        by_step[point.step, point.validate] = (
+            by_step.get((point.step, point.validate), 0) + point.rollouts / point.of_rollouts
+        )
+    return [_Share(*step, share) for step, share in by_step.items()]
+
+
+def _every_step(shares: list[_Share], labelled: list[LabelPoint]) -> list[_Share]:
+    """A value has the share 0 in a step where the label has only other values."""
+    missing = {(point.step, point.validate) for point in labelled} - {(each.step, each.validate) for each in shares}
+    return shares + [_Share(*step, 0.0) for step in missing]

@@ -1,0 +1,1 @@
+"""The parts of the pages on what the model did."""
