@@ -22,7 +22,8 @@ from rollscope.tracer.format.status import Heartbeat, WriterStatus
 from rollscope.tracer.losses import Losses, logger
 from rollscope.tracer.operations import as_number
 from rollscope.tracer.phases import Phase
-from rollscope.tracer.spans import JournalProcessor, create_tracer, without_long_result
+from rollscope.tracer.sdk_spans import JournalProcessor, create_tracer
+from rollscope.tracer.spans import SpanJournal, without_long_result
 from rollscope.tracer.stuck.thresholds import History, by_name
 from rollscope.tracer.stuck.watchdog import Watchdog
 from rollscope.tracer.text import storable
@@ -72,7 +73,7 @@ class Recorder:
         copies_images: bool = True,
     ) -> None:
         run = RunDirectory.create(Path(directory))
-        self.directory, self.model = run.path, model
+        self.directory, self.model = run.path, model and storable(str(model))
         self.losses = Losses()
         self.closed = False
         self.vocabulary = None if tokenizer is None else Vocabulary.of(tokenizer)
@@ -96,9 +97,12 @@ class Recorder:
         self._channel = Channel(assignment, self.losses)
         self._bulk = BulkTags(self._channel.store, copies_images)
         self._history = History()
-        processor = self._processor = JournalProcessor(self._channel, self._history, self._bulk)
+        self._spans = SpanJournal(self._channel, self._history, self._bulk)
+        self.spans: Any = self._spans
+        processor = JournalProcessor(self._channel, self._history, self._bulk)
+        processor.open = self._spans.open
         self.tracer = create_tracer(processor)
-        self._watchdog = Watchdog(processor.open, self._history, status.stuck_after)
+        self._watchdog = Watchdog(self._spans.open, self._history, status.stuck_after)
         self._inspection = Heartbeat()
         threading.Thread(target=self._watch, name="rollscope-watchdog", daemon=True).start()
         _recorders.add(self)
@@ -236,7 +240,7 @@ class Recorder:
     def _revive_writer(self, *, at_once: bool = False) -> None:
         try:
             if self._channel.revive_writer(at_once=at_once):
-                self._send_heartbeat(open_spans=list(self._processor.open.copy()))
+                self._send_heartbeat(open_spans=list(self._spans.open.copy()))
         except OSError as error:
             logger.warning("rollscope: could not start a process to write %s: %s", self.directory, error)
 

@@ -1,60 +1,88 @@
-"""A private OpenTelemetry provider whose span processor journals starts as well as ends."""
+"""Journals each operation as an OpenTelemetry span, when it starts as well as when it ends.
+
+A hung call never ends, so a recorder that waited for ends would miss the one span that matters. The SDK's span object
+costs more than all the rest of a record, so one is made only for code that asks for `operation.span`.
+"""
 
 import os
 import random
-from typing import Any, cast
+import time
+from typing import Any
 
 import msgspec
 from opentelemetry import trace
-from opentelemetry.context import Context, get_value
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import ReadableSpan, Span, SpanLimits, SpanProcessor, TracerProvider
-from opentelemetry.sdk.trace.id_generator import IdGenerator
-from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+from opentelemetry.sdk.trace import Span, SpanLimits
 
 from rollscope.tracer import raw
 from rollscope.tracer.bulk import MAX_INLINE_RESULT, BulkTags
 from rollscope.tracer.format.frames import Kind
-from rollscope.tracer.format.records import Row, SpanRow, ToolCallRow
-from rollscope.tracer.operations import OPERATION, Operation
+from rollscope.tracer.format.records import Row, ToolCallRow
+from rollscope.tracer.operations import Operation
 from rollscope.tracer.stuck.thresholds import History
 from rollscope.tracer.writer.channel import Channel
 
+_RESOURCE = Resource({"service.name": "rollscope"})
+_SAMPLED = trace.TraceFlags(trace.TraceFlags.SAMPLED)
 
-class JournalProcessor(SpanProcessor):
-    """A hung call never ends, so a processor that waits for ends would miss the one span that matters."""
 
+class _SdkSpan(Span):
+    """The SDK lets only a subclass be made without a tracer. No OTEL_* variable can then sample or disable it."""
+
+
+class SpanJournal:
     def __init__(self, channel: Channel, history: History, bulk: BulkTags) -> None:
         self._channel, self._history, self._bulk = channel, history, bulk
+        # Drawing from the global `random` would shift a seeded run, and seeded workers would collide.
+        self._random_bits = random.Random(os.urandom(16)).getrandbits
         self.open: dict[int, Operation[Any]] = {}
 
-    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        operation = cast("Operation[Any]", get_value(OPERATION, parent_context))
-        context, row = span.get_span_context(), operation.row
-        row.trajectory_id = trace.format_trace_id(context.trace_id)
-        row.span_id = trace.format_span_id(context.span_id)
-        row.parent_span_id = trace.format_span_id(span.parent.span_id) if span.parent else None
-        row.name, row.started_at = span.name, (span.start_time or 0) // 1000
-        self._channel.send(Kind.OPEN, context.span_id, _with_attributes(row, span))
-        self.open[context.span_id] = operation
+    def start(self, operation: Operation[Any]) -> None:
+        """Its row has its name, and its trace id and parent unless it is a root."""
+        row, key = operation.row, self._random_bits(64) or 1
+        row.trajectory_id = row.trajectory_id or f"{self._random_bits(128) or 1:032x}"
+        row.span_id, row.started_at = f"{key:016x}", time.time_ns() // 1000
+        row.attributes = raw.dump(operation.attributes)
+        self._channel.send(Kind.OPEN, key, row)
+        self.open[key] = operation
 
-    def on_end(self, span: ReadableSpan) -> None:
-        key = span.context.span_id
+    def end(self, operation: Operation[Any], at: float | None) -> None:
+        row = operation.row
+        if (key := int(row.span_id or "0", 16)) not in self.open:  # Its start failed, and that was counted.
+            return
         try:
-            operation = self.open[key]
-            row = operation.row
-            row.ended_at = (span.end_time or 0) // 1000
-            if events := span.events:
-                row.events = raw.encode(
-                    [{"name": e.name, "time_ns": e.timestamp, "attributes": e.attributes} for e in events]
-                )
-            self._channel.send(Kind.FINAL, key, without_long_result(_with_attributes(row, span), self._bulk))
+            row.ended_at = time.time_ns() // 1000 if at is None else round(at * 1e6)
+            if isinstance(operation.sdk_span, Span):
+                _end_sdk_span(operation, operation.sdk_span)
+            else:
+                row.attributes = raw.dump(operation.attributes)
+            self._channel.send(Kind.FINAL, key, without_long_result(row, self._bulk))
         except Exception:
             self._channel.send(Kind.LOST, key, b"")  # A row that cannot be encoded must at least not stay open.
             raise
         finally:
             del self.open[key]
         self._history.add(row, operation.queued_seconds())
+
+    def sdk_span(self, operation: Operation[Any]) -> trace.Span:
+        row = operation.row
+
+        def context_of(span_id: str) -> trace.SpanContext:
+            return trace.SpanContext(int(row.trajectory_id, 16), int(span_id, 16), False, _SAMPLED)
+
+        span = _SdkSpan(
+            row.name,
+            context_of(row.span_id),
+            context_of(row.parent_span_id) if row.parent_span_id else None,
+            resource=_RESOURCE,
+            attributes=operation.attributes,
+            kind=operation.span_kind,
+            limits=SpanLimits(*[SpanLimits.UNSET] * 8),
+        )
+        span.start(row.started_at * 1000)
+        if row.ended_at is not None:
+            span.end(row.ended_at * 1000)
+        return span
 
 
 def without_long_result(row: Row, bulk: BulkTags) -> Row:
@@ -64,36 +92,15 @@ def without_long_result(row: Row, bulk: BulkTags) -> Row:
     return msgspec.structs.replace(row, result=preview, result_length=len(row.result), result_digest=digest)
 
 
-def _with_attributes(row: SpanRow, span: ReadableSpan) -> SpanRow:
-    attributes: Any = span.attributes
-    row.attributes = raw.encode(dict(attributes.copy()))
-    return row
-
-
-class _PrivateIds(IdGenerator):
-    """The SDK's generator draws from the global `random`. That would shift a seeded run, and seeded workers collide."""
-
-    def __init__(self) -> None:
-        self._random = random.Random(os.urandom(16))
-
-    def generate_span_id(self) -> int:
-        return self._random.getrandbits(64) or 1
-
-    def generate_trace_id(self) -> int:
-        return self._random.getrandbits(128) or 1
-
-
-def create_tracer(processor: JournalProcessor) -> trace.Tracer:
-    """A tracer that no OTEL_* variable can sample, truncate or switch off: those are meant for the user's own spans."""
-    unlimited = SpanLimits.UNSET
-    provider = TracerProvider(
-        sampler=ALWAYS_ON,
-        resource=Resource({"service.name": "rollscope"}),
-        shutdown_on_exit=False,
-        # `add_span_processor` would put it behind a layer that logs its failures, which have to be counted.
-        active_span_processor=cast(Any, processor),
-        id_generator=_PrivateIds(),
-        span_limits=SpanLimits(*[unlimited] * 8),
-    )
-    provider._disabled = False  # OTEL_SDK_DISABLED has no public override.
-    return provider.get_tracer("rollscope")
+def _end_sdk_span(operation: Operation[Any], span: Span) -> None:
+    row = operation.row
+    if span.is_recording():
+        span.set_attributes(operation.attributes | dict(span.attributes or {}))
+        if row.status != "ok":
+            span.set_status(trace.StatusCode.ERROR, row.error)
+        span.end(row.ended_at * 1000)
+    row.attributes = raw.encode(operation.attributes | dict(span.attributes or {}))
+    if span.events:
+        row.events = raw.encode(
+            [{"name": e.name, "time_ns": e.timestamp, "attributes": e.attributes} for e in span.events]
+        )
