@@ -92,7 +92,7 @@ def span_records(store: Store, run: str, step: int | None, ids: list[str], *, co
 def phase_records(store: Store, run: str, step: int | None, *, content: bool) -> list[SpanRecord]:
     """The trainer's phases of a step. Their `trajectory_id` is only a trace id."""
     rows = store.fetch("export/span_phases", dict, **within(run, step), content=content)
-    return [SpanRecord(**dict.fromkeys(SpanRecord._fields) | row) for row in rows]
+    return [SpanRecord._make(map(row.get, SpanRecord._fields)) for row in rows]
 
 
 def untrained_rollouts(store: Store, run: str, step: int | None) -> dict[str, str]:

@@ -73,7 +73,7 @@ def step_phases(store: Store, run: str, step: int | None) -> list[PhaseSpan]:
             row["end"] = max(row["start"], last_seen or 0.0)
         if row["name"] == JOB_PHASE:
             row["start"] = row["end"]  # Only its crash belongs to this step.
-        phases.append(PhaseSpan(**row, title=_TITLES.get(row["name"], row["name"]), depth=depth))
+        phases.append(PhaseSpan(**row, title=_TITLES.get(row["name"]) or row["name"], depth=depth))
     return sorted(phases, key=lambda phase: phase.start)
 
 

@@ -50,7 +50,7 @@ def look_into(pid: int) -> Blockage | None:
         threads = read_threads(pid)
     except SpyError:
         return None
-    holder = next((thread for thread in threads if thread["owns_gil"] and thread["active"]), {"frames": []})
+    holder: Any = next((thread for thread in threads if thread["owns_gil"] and thread["active"]), {"frames": []})
     # Of the locals that py-spy prints, only the span id is kept.
     variables = (item for frame in holder["frames"] for item in frame["locals"] or ())
     spans = (item["repr"] for item in variables if item["name"] == SPAN_ARGUMENT)

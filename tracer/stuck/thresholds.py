@@ -118,7 +118,7 @@ class History:
 
     def progressed_at(self, span_id: str) -> float | None:
         progress = self._progress.get(span_id)
-        return progress and progress.last
+        return None if progress is None else progress.last
 
     def spans_in_progress(self) -> list[str]:
         return list(self._progress.copy())

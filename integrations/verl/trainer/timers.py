@@ -46,7 +46,8 @@ def install(session: Session, trainer_classes: list[type]) -> None:
 
 
 def _family(cls: type) -> list[type]:
-    return [cls, *(member for subclass in cls.__subclasses__() for member in _family(subclass))]
+    subclasses: list[type] = cls.__subclasses__()
+    return [cls, *(member for subclass in subclasses for member in _family(subclass))]
 
 
 def record_timer(

@@ -15,8 +15,15 @@ from support.training import train
 from support.wandb_files import offline_environment, offline_runs
 
 
+def with_phases(run):
+    """A phase's parent is sent only if it is in the same trace."""
+    parent = "IF(parent_span_id IN (SELECT span_id FROM phases), parent_span_id, NULL)"
+    phases = tuples(run, f"SELECT trace_id, span_id, {parent}, name, epoch_ns(started_at), status <> 'ok' FROM phases")
+    return sorted(recorded_spans(run) + phases)
+
+
 def assert_jaeger_gets_all_of(run):
-    expected = recorded_spans(run)
+    expected = with_phases(run)
     traces = {span[0] for span in expected}
     with jaeger() as (relay, get):
         assert invoke("export", "otlp", run, *relay.arguments, "--again").exit_code == 0
@@ -45,9 +52,11 @@ def test_the_demos_job_is_exported_while_it_trains_and_afterwards(tmp_path, demo
         options = [f"+rollscope.otlp={live.url}", "+rollscope.wandb=offline", "+rollscope.max_size=1GB"]
         train(job, [*options, "trainer.logger=[console,wandb]"])
         eventually(lambda: not sidecars_of(job.run))
-    expected = recorded_spans(job.run)
+    expected = with_phases(job.run)
     assert len(expected) > 100
     assert [span for span in received_spans(live) if "(stuck)" not in span[3]] == expected
+    roots = [span["attributes"] for span in live.spans if "rollscope.end_reason" in span["attributes"]]
+    assert sum("rollscope.advantage" in root for root in roots) == 2 * 16
 
     runs = offline_runs(tmp_path / "w")
     verls, ours = runs["exported"], runs["exported-rollscope"]

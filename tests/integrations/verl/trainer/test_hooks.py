@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from verl import DataProto
+from verl.checkpoint_engine import CheckpointEngineManager
 from verl.trainer.ppo import ray_trainer
 from verl.trainer.ppo.v1 import replay_buffer, trainer_base
 from verl.utils.profiler import marked_timer, performance
@@ -97,6 +98,38 @@ async def test_rewards_with_different_keys_kill_the_step_and_the_rollouts_withou
     assert [group for group, _ in found] == ["sparse"] * 2
     assert "assemble_batch with KeyError: 'parsed'" in found[0][1]
     assert "reward_extra_info lacks the key 'parsed'" in found[0][1]
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("raises", "raised it"), ("too long", "handed over 5 prompt")])
+def test_a_crash_names_the_rollout_that_raised_or_was_too_long(recorder, run, fault, cause):
+    def generate():
+        record_rollout(recorder, step=7, group_id="healthy")
+        with recorder.trajectory("agent", step=7, group_id="odd") as trajectory:
+            if fault == "raises":
+                raise ConnectionError("the sandbox has gone")
+            trajectory.sequence([1] * 5, [2], [1])
+        torch.cat([torch.ones(1, 3), torch.ones(1, 5)])
+
+    trainer_hooks.install(recorder)
+    with pytest.raises((ConnectionError, RuntimeError)):
+        Trainer(generate).fit()
+    crash = one(run, "FROM findings WHERE kind = 'trainer_crash'")
+    assert tuples(run, "SELECT trajectory_id FROM trajectories WHERE group_id = 'odd'") == [(crash["trajectory_id"],)]
+    assert f"This rollout {cause}" in crash["detail"]
+
+
+def test_generation_is_paused_from_an_abort_until_the_servers_resume(recorder, run):
+    servers = object.__new__(CheckpointEngineManager)
+    servers.replicas = []
+
+    def sync_weights():
+        servers.abort_replicas()
+        assert tuples(run, "SELECT status FROM phases WHERE name = 'generation_paused'") == [("running",)]
+        servers.resume_generation_replicas()
+        assert tuples(run, "SELECT status FROM phases WHERE name = 'generation_paused'") == [("ok",)]
+
+    trainer_hooks.install(recorder)
+    Trainer(sync_weights).fit()
 
 
 def test_each_discarded_rollout_gets_the_reason_of_the_replay_buffer(recorder, run, monkeypatch):
