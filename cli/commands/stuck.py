@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from rollscope.cli.common import after_option, directory_argument, open_store
+from rollscope.cli.limits import first, limit_option
 from rollscope.queries.reports.stuck import all_clear, confirm_silence, problems_among, running_calls
 from rollscope.tracer.text import one_line
 
@@ -15,7 +16,8 @@ from rollscope.tracer.text import one_line
 @directory_argument
 @after_option
 @click.option("--json", "as_json", is_flag=True, help="Print one array, with an object for each that is stuck.")
-def stuck(directory: Path, after: float | None, as_json: bool) -> None:
+@limit_option
+def stuck(directory: Path, after: float | None, as_json: bool, limit: int | None = None) -> None:
     """Say which calls, rollouts and trainer phases are stuck, and why. Exits 1 if any is."""
     store = open_store(directory)
     confirm_silence(store)
@@ -25,9 +27,9 @@ def stuck(directory: Path, after: float | None, as_json: bool) -> None:
         found = [
             asdict(call) | {"still_waiting": problem.waiting_groups} for problem in problems for call in problem.calls
         ]
-        click.echo(json.dumps(found, indent=2))
+        click.echo(json.dumps(first(found, limit, "stuck waits"), indent=2))
     elif problems:
-        for problem in problems:
+        for problem in first(problems, limit, "problems"):
             click.echo("\n    ".join([problem.describe(), *map(one_line, problem.calls[0].stack)]) + "\n")
     else:
         click.echo("\n".join(map(one_line, all_clear(store, calls))))

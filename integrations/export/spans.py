@@ -1,6 +1,5 @@
 """Turns recorded spans back into OpenTelemetry's, with their own ids, times and parents."""
 
-import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,11 +10,12 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from rollscope.integrations.export.checkpoints import key_of
-from rollscope.integrations.export.messages import message, prompt_of, shorten, split_roles, text_of, without_closer
+from rollscope.integrations.export.messages import input_messages, message, output_messages
 from rollscope.integrations.version import VERSION
 from rollscope.queries import OpenCall, Store
-from rollscope.queries.conversation.masks import LEFT_OUT, Masks, has_lost_a_mask
-from rollscope.queries.conversation.vocabularies import load_vocabulary
+from rollscope.queries.conversation.masks import LEFT_OUT, has_lost_a_mask
+from rollscope.queries.conversation.messages import shorten
+from rollscope.queries.conversation.reader import Conversation
 from rollscope.queries.export.spans import SpanRecord
 from rollscope.tracer import raw
 from rollscope.tracer.stuck import ranks
@@ -62,25 +62,17 @@ def marker_id(span_id: str) -> str:
 class SpanBuilder:
     """Builds the spans of one run."""
 
-    def __init__(
-        self,
-        store: Store,
-        run: str,
-        *,
-        content: bool,
-        weave: dict[str, str] | None,
-        masks: dict[str, Masks] | None = None,
-    ) -> None:
-        """`weave` holds the resource attributes by which Weave finds the project. `masks` is by rollout."""
-        self._masks = masks or {}
+    def __init__(self, store: Store, run: str, *, content: bool, weave: dict[str, str] | None) -> None:
+        """`weave` holds the resource attributes by which Weave finds the project."""
         self._follower, self._content, self._is_for_weave = store.runs[run], content, weave is not None
-        self._vocabulary = functools.cache(functools.partial(load_vocabulary, store, run))
         ours = {"service.name": run, "rollscope.run": run}
         self.resource = Resource({**ours, **OTELResourceDetector().detect().attributes, **(weave or {})})
         self.envelope_bytes = 2 * SPAN_OVERHEAD + _size(dict(self.resource.attributes))
 
-    def draft(self, record: SpanRecord, stuck: OpenCall | None = None) -> Draft:
-        attributes = self._labels(record) | (self._contents(record) if self._content else {})
+    def draft(
+        self, record: SpanRecord, stuck: OpenCall | None = None, conversation: Conversation | None = None
+    ) -> Draft:
+        attributes = self._labels(record) | (self._contents(record, conversation) if self._content else {})
         attributes |= self._recorded(_parse(record.attributes, dict))  # An imported span keeps what it said itself.
         if self._is_for_weave and record.compression is not None:
             attributes |= _weave_compaction(record)
@@ -166,21 +158,19 @@ class SpanBuilder:
             labels |= {"rollscope.tokens_before": record.tokens_before, "rollscope.tokens_after": record.tokens_after}
         return {key: value for key, value in labels.items() if value is not None}
 
-    def _contents(self, record: SpanRecord) -> Attributes:
+    def _contents(self, record: SpanRecord, conversation: Conversation | None) -> Attributes:
         contents: Attributes = {
             "gen_ai.tool.call.arguments": record.arguments,
             "gen_ai.tool.call.result": record.result,
             "rollscope.delivered": LEFT_OUT if has_lost_a_mask(record.result, record.delivered) else record.delivered,
             "rollscope.metadata": record.metadata,
         }
-        vocabulary, masks = self._vocabulary(record.tokenizer), self._masks.get(record.trajectory_id, Masks())
-        # A turn has only the messages that it adds. Whole prompts would grow with the square of a rollout's length.
-        if prompt := prompt_of(vocabulary, record.new_prompt_ids, record.prompt_text, masks, record.turn or 0):
-            roles = split_roles(prompt, "tool" if record.turn and record.shared_tokens else "user")
-            contents["gen_ai.input.messages"] = [message(role, text) for role, text in roles] or None
-        if (reply := text_of(vocabulary, record.output_ids, record.output_text, masks)) is not None:
+        if conversation is not None and record.kind in ("trajectory", "generate"):
             reason = record.stop_reason or record.end_reason or "unknown"
-            contents["gen_ai.output.messages"] = [message("assistant", without_closer(reply), finish_reason=reason)]
+            contents["gen_ai.input.messages"] = input_messages(conversation, record.turn or 0)
+            contents["gen_ai.output.messages"] = output_messages(conversation, record.turn, reason)
+        elif record.prompt_text:
+            contents["gen_ai.input.messages"] = [message("user", record.prompt_text)]
         return {key: value for key, value in contents.items() if value is not None}
 
     def _events(self, record: SpanRecord) -> list[tuple[str, int, Attributes]]:

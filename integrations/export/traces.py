@@ -12,7 +12,7 @@ from rollscope.integrations.export.sender import Sender
 from rollscope.integrations.export.spans import Draft, SpanBuilder, marker_id
 from rollscope.integrations.export.transports import routing_headers
 from rollscope.queries import OpenCall, Store, stuck_calls
-from rollscope.queries.export.masks import masks_of_step
+from rollscope.queries.conversation.loading import ROLLOUTS_AT_ONCE, load_conversations
 from rollscope.queries.export.selection import selected_rollouts, selected_steps
 from rollscope.queries.export.spans import (
     SpanRecord,
@@ -75,16 +75,19 @@ class TraceExport:
         phases = self._due_phases(store, run, step, stuck, sent)
         if not (due or phases):
             return
-        masks = masks_of_step(store, run, step, list(rollouts)) if self._plan.content and rollouts else {}
-        builder = SpanBuilder(store, run, content=self._plan.content, weave=weave, masks=masks)
+        builder = SpanBuilder(store, run, content=self._plan.content, weave=weave)
 
         def drafts() -> Iterator[Draft]:
             for phase in phases:
                 yield builder.draft(phase, stuck.get(phase.span_id) if phase.status == "running" else None)
-            for record in span_records(store, run, step, list(rollouts), content=self._plan.content) if due else ():
-                call = stuck.get(record.span_id) if record.status == "running" else None
-                if key_of(record.trajectory_id, marker_id(call.span_id) if call else record.span_id) in due:
-                    yield builder.draft(record, call)
+            ids, content = sorted(rollouts), self._plan.content
+            for start in range(0, len(ids), ROLLOUTS_AT_ONCE):
+                some = ids[start : start + ROLLOUTS_AT_ONCE]
+                conversations = load_conversations(store, run, [step], some) if content else {}
+                for record in span_records(store, run, step, some, content=content):
+                    call = stuck.get(record.span_id) if record.status == "running" else None
+                    if key_of(record.trajectory_id, marker_id(call.span_id) if call else record.span_id) in due:
+                        yield builder.draft(record, call, conversations.get(record.trajectory_id))
 
         for batch in self._sender.deliver(drafts(), builder):
             ledger.add(step, (draft.key for draft in batch))

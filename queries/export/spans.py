@@ -16,7 +16,7 @@ class SpanKey(NamedTuple):
 
 
 class SpanRecord(NamedTuple):
-    """What a kind of span lacks is None. A rollout has its first prompt, last reply and last compression."""
+    """What a kind of span lacks is None. A rollout has its last compression."""
 
     kind: str
     trajectory_id: str
@@ -37,7 +37,6 @@ class SpanRecord(NamedTuple):
     group_id: str | None
     rollout_n: int | None
     sample_index: int | None
-    tokenizer: str | None
     turn: int | None
     turns: int | None
     end_reason: str | None
@@ -51,10 +50,7 @@ class SpanRecord(NamedTuple):
     tokens_before: int | None
     tokens_after: int | None
     # The content.
-    new_prompt_ids: list[int] | None
-    output_ids: list[int] | None
-    prompt_text: str | None
-    output_text: str | None
+    prompt_text: str | None  # of an imported turn
     arguments: str | None
     result: str | None
     delivered: str | None  # only if the model was shown other text than the result

@@ -43,6 +43,8 @@ def running_calls(store: Store, *, run: str | None = None, after: float | None =
 def _waits_of(store: Store, run: str, after: float | None) -> list[OpenCall]:
     follower = store.runs[run]
     statuses = dict(follower.writers)
+    # Each writer's clock when its status was read. On a busy machine, the time since would pass for its silence.
+    clocks = {writer: follower._polled_at + follower.clock_errors.get(writer, 0.0) for writer in statuses}
     found = []
     if any(not status.exited for status in statuses.values()):
         # With no steps, it reads no sealed file.
@@ -59,13 +61,13 @@ def _waits_of(store: Store, run: str, after: float | None) -> list[OpenCall]:
     for status in sorted(statuses.values(), key=lambda status: status.started_at):
         slow_seconds |= status.heartbeat.slow_seconds
     peers = Peers.of(
-        (status, follower.clock_of(writer))
+        (status, clocks[writer])
         for writer, status in statuses.items()
         if writer in by_writer or follower.state_of(writer) in ("alive", "silent")
     )
     calls = []
     for writer in by_writer.keys() & statuses.keys():
-        status, now = statuses[writer], follower.clock_of(writer)
+        status, now = statuses[writer], clocks[writer]
         calls += diagnose(by_writer[writer], status, now, slow_seconds | status.heartbeat.slow_seconds, peers, after)
     return calls
 

@@ -2,19 +2,13 @@
 WITH wanted AS MATERIALIZED (
     SELECT unnest($ids::TEXT[]) AS trajectory_id
 ), rollouts AS MATERIALIZED (
-    SELECT trajectory_id, agent, validate, group_id, rollout_n, sample_index, tokenizer
+    SELECT trajectory_id, agent, validate, group_id, rollout_n, sample_index
     FROM stored.trajectories SEMI JOIN wanted USING (trajectory_id)
     WHERE run = $run AND step IS NOT DISTINCT FROM $step
 ), generated AS NOT MATERIALIZED (
     FROM stored.turns SEMI JOIN wanted USING (trajectory_id) WHERE run = $run AND step IS NOT DISTINCT FROM $step
 ), exchanges AS (
-    SELECT
-        trajectory_id, sum(output_tokens)::BIGINT AS output_tokens, count(*) AS turns,
-        any_value(IF($content, new_prompt_ids, NULL)) FILTER (turn = 0) AS new_prompt_ids,
-        any_value(IF($content, prompt_text, NULL)) FILTER (turn = 0) AS prompt_text,
-        -- The last reply of the first context, and not that of a judge.
-        arg_max(IF($content, output_ids, NULL), (-context, turn)) AS output_ids,
-        arg_max(IF($content, output_text, NULL), (-context, turn)) AS output_text
+    SELECT trajectory_id, sum(output_tokens)::BIGINT AS output_tokens, count(*) AS turns
     FROM generated GROUP BY trajectory_id
 ), compressed AS (
     SELECT
@@ -58,11 +52,10 @@ SELECT
     coalesce(context, its_context) AS context, context_name, fate,
     coalesce(forked_at, IF(turns_back BETWEEN 1 AND turn, turn - turns_back, NULL)) AS parent_turn,
     epoch_us(started_at) AS started_at, epoch_us(ended_at) AS ended_at,
-    rollouts.agent, rollouts.validate, rollouts.group_id, rollouts.rollout_n, rollouts.sample_index, rollouts.tokenizer,
+    rollouts.agent, rollouts.validate, rollouts.group_id, rollouts.rollout_n, rollouts.sample_index,
     turn, turns, end_reason, reward, advantage, shared_tokens, output_tokens, stop_reason,
     compressions, compression, tokens_before, tokens_after,
-    IF($content, COLUMNS(['new_prompt_ids', 'output_ids', 'prompt_text', 'output_text']), NULL) AS "\0",
-    IF($content, COLUMNS(['arguments', 'result', 'delivered', 'summary', 'metadata']), NULL) AS "\0"
+    IF($content, COLUMNS(['prompt_text', 'arguments', 'result', 'delivered', 'summary', 'metadata']), NULL) AS "\0"
 FROM every_span
 JOIN rollouts USING (trajectory_id)
 LEFT JOIN context_turns USING (trajectory_id, turn)
