@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from rollscope.integrations.importers.atif_files import AtifCollector, is_atif, is_trial, trajectories_in, trial_of
+from rollscope.integrations.importers.atif.files import AtifCollector, is_atif, is_trial, trajectories_in, trial_of
 from rollscope.integrations.importers.json_files import Damage, Entry, read_values
 from rollscope.integrations.importers.otlp_json import is_otlp, read_spans
 from rollscope.integrations.importers.target import Target

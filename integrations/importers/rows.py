@@ -76,7 +76,9 @@ class RolloutRows:
         turn = conversation.latest.turn if conversation.latest else None
         position = self._positions[turn] = self._positions.get(turn, -1) + 1
         tool, error, result = (text and storable(text) for text in (call.tool, call.error, call.result))
-        span: dict[str, Any] = self._child(f"execute_tool {tool or ''}".strip(), turn, position) | {"status": call.status}
+        span: dict[str, Any] = self._child(f"execute_tool {tool or ''}".strip(), turn, position) | {
+            "status": call.status
+        }
         row = ToolCallRow(**span | columns, turn=turn, position=position, tool=tool, result=result, error=error)
         row.parent_span_id = conversation.parent_span_id or row.parent_span_id
         row.arguments = storable(call.arguments)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from rollscope.integrations import atif
-from rollscope.integrations.importers.atif_steps import StepReader, microseconds, span_columns
+from rollscope.integrations.importers.atif.steps import StepReader, microseconds, span_columns
 from rollscope.integrations.importers.credentials import without_credentials
 from rollscope.integrations.importers.json_files import Entry, read_object, read_values
 from rollscope.integrations.importers.rows import RolloutRows, root_row

@@ -1,0 +1,1 @@
+"""Imports ATIF trajectories, and the trials of Harbor that hold them."""

@@ -1,0 +1,23 @@
+"""uni-agent's gateway reads tool calls with SGLang's or vLLM's parser. This reads Hermes's format in their place."""
+
+import json
+import re
+from types import SimpleNamespace
+
+import wrapt
+
+_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+
+
+def _parse(text, *_):
+    try:
+        calls = [json.loads(body) for body in _CALL.findall(text)]
+        parsed = [SimpleNamespace(name=call["name"], arguments=json.dumps(call["arguments"])) for call in calls]
+    except (ValueError, KeyError, TypeError):
+        return text, []
+    return text.partition("<tool_call>")[0], parsed
+
+
+@wrapt.when_imported("uni_agent.gateway.session.codec")
+def _install(codec):
+    codec._extract_tool_calls_with_sglang_or_vllm = _parse
