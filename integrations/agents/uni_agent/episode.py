@@ -18,7 +18,7 @@ class Episode:
         self.last_finish_reason: str | None = None
         self._chains_begun = 0
         self._observed: dict[str, ToolCall] = {}
-        self._stacks: dict[reports.Side, list[str]] = {"framework": [], "runner": []}
+        self._waits: dict[reports.Side, reports.Waiting] = {}
         self._reward: Reward | None = None
 
     def context_of(self, chain_id: int | None) -> str:
@@ -37,8 +37,8 @@ class Episode:
             case reports.CallEnded(key, result, failure) if call := self._observed.pop(key, None):
                 call.returned(result)
                 _end(call, failure)
-            case reports.Waiting(side, stack):
-                self._stacks[side] = stack
+            case reports.Waiting(side):
+                self._waits[side] = report
             case reports.Scoring():
                 self.chat.close()
                 self._reward = self.trajectory.reward()
@@ -49,10 +49,12 @@ class Episode:
 
     def show_stack(self) -> None:
         """Give the watchdog the place where the episode waits."""
-        stack = self._stacks["runner"] or self._stacks["framework"]
+        runner = self._waits.get("runner")
+        if (wait := runner if runner and runner.stack else self._waits.get("framework", runner)) is None:
+            return
         for operation in (self.trajectory, self._reward, *self._observed.values(), *self.chat.open_calls()):
             if operation is not None:
-                operation.remote_stack = stack
+                operation.remote_stack, operation.progress = wait.stack, f"The episode runs in {wait.process}."
 
     def _finish(self, report: reports.Ended) -> None:
         trajectory = self.trajectory

@@ -1,6 +1,8 @@
 """What the framework's worker and the runner tell the gateway about an episode, and how it gets there."""
 
 import asyncio
+import os
+import socket
 import threading
 import time
 from collections import Counter, defaultdict
@@ -70,6 +72,7 @@ class CallEnded:
 class Waiting:
     side: Side
     stack: list[str]
+    process: str = field(default_factory=lambda: f"process {os.getpid()} on {socket.gethostname()}")
 
 
 @dataclass
@@ -105,18 +108,18 @@ class Link:
     identity: dict[str, Any] = field(default_factory=dict)
     session_id: str = ""
     gateway: Any = None
-    is_prompt: bool = True  # The gateway has confirmed every report in time.
+    is_responsive: bool = True  # The gateway has confirmed every report in time.
 
     def send(self, report: Report) -> Any:
         return self.gateway and _send(self.gateway, [(self.session_id, report)])
 
     async def deliver(self, report: Report) -> None:
         """Send, and wait for the receipt. A gateway that was slow once is not waited for again."""
-        if (receipt := self.send(report)) is not None and self.is_prompt:
+        if (receipt := self.send(report)) is not None and self.is_responsive:
             try:
                 await asyncio.wait_for(receipt, RECEIPT_SECONDS)
             except Exception:  # The agent's next request fails by itself if the gateway has died.
-                self.is_prompt = False
+                self.is_responsive = False
 
     @contextmanager
     def entered(self, side: Side) -> Iterator[None]:

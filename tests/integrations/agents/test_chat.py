@@ -103,3 +103,15 @@ def test_lightnings_rows_split_where_ids_do_not_extend(run, trajectory, is_respe
     assert tuples(run, "SELECT kind, turn, token FROM findings") == findings
     assert tuples(run, "SELECT epoch(started_at), epoch(ended_at) FROM tool_calls") == [(101, 102.5)]
     assert tuples(run, "SELECT reward, end_reason FROM trajectories") == [(1, "answered")]
+
+
+def test_an_open_call_shows_where_the_runner_waits(trajectory):
+    episode = Episode(trajectory)
+    exchange(episode.chat, [TASK], calling("ls"))
+    episode.take(reports.Waiting("runner", ["agent.py:7 in run"], "process 12 on b"))
+    episode.take(reports.Waiting("framework", ["framework.py:9 in _run_session"]))
+    (call,) = episode.chat.open_calls()
+    assert (call.task, call.remote_stack) == (None, ["agent.py:7 in run"])
+    assert "process 12 on b" in call.progress
+    episode.take(reports.Waiting("runner", []))
+    assert call.remote_stack == ["framework.py:9 in _run_session"]
