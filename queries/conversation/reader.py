@@ -86,7 +86,7 @@ class Conversation:
                 noted |= noted_secrets(self.speller.vocabulary, ids, each.masked)
             for result in self.results.get(each.parent, ()):
                 if len(each.added) and (text := masked_text(result.returned, result.delivered)):
-                    shown.append(ShownResult(each.turn, text, self.speller.spell(each.added.tolist())))
+                    shown.append(ShownResult(each.turn, text, self.speller.spell(each.added)))
         return find_masks(shown, noted)
 
     def context_ids(self, turn: int) -> Ids | None:
@@ -206,8 +206,8 @@ class Conversation:
     def _marked(self, ids: Ids) -> Marked:
         assert self.speller
         if not self.speller.openers:
-            return mark_text(self.masks.hide(self.speller.spell(ids.tolist())), bare_headers=False)
-        marked = mark_parts(parts := self.speller.parts(ids.tolist()))
+            return mark_text(self.masks.hide(self.speller.spell(ids)), bare_headers=False)
+        marked = mark_parts(parts := self.speller.parts(ids))
         if self.masks.hide(marked.text) == marked.text:
             return marked
         parts[::2] = map(self.masks.hide, parts[::2])

@@ -41,6 +41,8 @@ _ROLE_NAMES = {role: role for role in ROLES} | {"model": "assistant", "developer
 _ROLE_NAMES |= dict.fromkeys(("ipython", "function", "observation"), "tool")
 
 _MARKER = re.compile("|".join(map(re.escape, sorted(MARKERS))))
+# Every marker has one of these, which are far quicker to look for.
+_MARKER_PARTS = ("<|", "|>", "_turn>", "s>", "<sop>", "[gMASK]")
 _BARE_HEADER = re.compile(rf"(?m)\n?^({'|'.join(ROLES)})(?=\n)")  # what is left once special tokens are dropped
 _ROLE_LINE = re.compile(r"(\w*)\n?")
 _SPACE = re.compile(r"\s*")
@@ -125,7 +127,7 @@ def opens_message(token: str) -> bool:
 
 def spells_markup(text: str) -> bool:
     """Whether this text, inside a prompt, could pass for the template's own."""
-    return "tool_response>" in text or bool(_MARKER.search(text))
+    return "tool_response>" in text or (any(part in text for part in _MARKER_PARTS) and bool(_MARKER.search(text)))
 
 
 def split_reply(reply: Marked) -> tuple[Message, str | None]:

@@ -8,8 +8,9 @@ import functools
 import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import duckdb
@@ -17,11 +18,11 @@ import pyarrow as pa
 
 from rollscope.queries.conversation.loading import ROLLOUTS_AT_ONCE, Rollouts, id_arrays, load_conversations
 from rollscope.queries.conversation.masks import Masks
-from rollscope.queries.conversation.reader import Conversation
-from rollscope.queries.conversation.token_bytes import load_speller
+from rollscope.queries.conversation.reader import Conversation, Ids
+from rollscope.queries.conversation.token_bytes import Speller, load_speller
 from rollscope.queries.sql_files import read_sql
 from rollscope.queries.store import Store, Views
-from rollscope.queries.store.step_index import Step
+from rollscope.queries.store.step_cache import Step, gather
 from rollscope.tracer.secrets import MASK
 
 _MESSAGE = pa.struct(
@@ -92,24 +93,47 @@ def _messages(keys: pa.Array, runs: pa.Array, steps: pa.Array, ids: pa.Array) ->
 
 
 def _replies(keys: pa.Array, runs: pa.Array, steps: pa.Array, ids: pa.Array, outputs: pa.ChunkedArray) -> pa.Array:
-    store, names, rollouts = _store_of(keys[0].as_py()), runs.to_pylist(), ids.to_pylist()
-    spellers, masks, none = {}, {}, Masks()
+    store = _store_of(keys[0].as_py()).attempt("all")
+    places = runs.to_pylist(), steps.to_pylist(), ids.to_pylist()
     with _one_at_a_time:
-        for run, some in _by_run(store, names, steps.to_pylist(), rollouts).items():
-            rows = some.table("tokenizers", mask=MASK).to_pylist()
-            by_digest = {digest: load_speller(store, run, digest) for digest in {row["tokenizer"] for row in rows}}
-            spellers |= {(run, row["trajectory_id"]): by_digest[row["tokenizer"]] for row in rows}
-            if masked := [row["trajectory_id"] for row in rows if row["has_masks"]]:
-                masks |= {
-                    (run, name): each.masks for name, each in load_conversations(store, run, some.steps, masked).items()
-                }
+        decoders = {
+            (run, step): each
+            for run, some in _by_run(store, *places).items()
+            for step, own in gather(
+                store, run, "decoders", functools.partial(_decoders, store, run), steps=some.steps
+            ).by_step.items()
+            for each in own
+        }
         texts = [
-            masks.get(key, none).hide(speller.spell(output.tolist()))
-            if (speller := spellers.get(key)) and len(output)
-            else None
-            for key, output in zip(zip(names, rollouts, strict=True), id_arrays(outputs), strict=True)
+            decoder.text(name, output) if (decoder := decoders.get((run, step))) else None
+            for run, step, name, output in zip(*places, id_arrays(outputs), strict=True)
         ]
     return pa.array(texts, pa.large_string())
+
+
+class _Decoder(NamedTuple):
+    """How to read the replies of one step. Most rollouts share a tokenizer, and have no credential to hide."""
+
+    usual: tuple[Speller | None, Masks]
+    others: dict[str, tuple[Speller | None, Masks]]
+
+    def text(self, trajectory_id: str, ids: Ids) -> str | None:
+        speller, masks = self.others.get(trajectory_id, self.usual)
+        return masks.hide(speller.spell(ids)) if speller and len(ids) else None
+
+
+def _decoders(store: Store, run: str, steps: list[Step]) -> Iterator[tuple[Step, _Decoder]]:
+    rows = store.fetch("conversation/tokenizers", dict, run=run, steps=steps, mask=MASK)
+    masked = [name for row in rows for name in row["masked"] or ()]
+    found = load_conversations(store, run, steps, masked) if masked else {}
+    by_step: dict[Step, _Decoder] = {}
+    for row in rows:  # A step's commonest tokenizer comes first.
+        plain = load_speller(store, run, row["tokenizer"]), Masks()
+        if row["step"] in by_step:
+            by_step[row["step"]].others.update(dict.fromkeys(row["rollouts"], plain))
+        decoder = by_step.setdefault(row["step"], _Decoder(plain, {}))
+        decoder.others.update({name: (plain[0], found[name].masks) for name in row["masked"] or ()})
+    return iter(by_step.items())
 
 
 def _by_run(store: Store, runs: list[str], steps: list[Step], ids: list[str]) -> Mapping[str, Rollouts]:

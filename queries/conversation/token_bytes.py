@@ -3,12 +3,13 @@
 import codecs
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+from numpy.typing import ArrayLike
 
 from rollscope.queries.conversation.templates import MARKERS, opens_message
 from rollscope.queries.conversation.vocabularies import load_vocabulary
@@ -39,21 +40,26 @@ class Speller(dict[int, bytes]):
         added = [(token["id"], token["content"]) for token in self._file.added_tokens]
         markers = {token: name for token, name in added or enumerate(self._file.pieces) if name in MARKERS}
         self.openers = [token for token, name in markers.items() if opens_message(name)]
-        self._fenced = _Fenced(self, {token: _FENCE + name.encode() + _FENCE for token, name in markers.items()})
+        size = 1 + max([*self._names, *(token for token, _ in added), len(self._file.pieces)])
+        self._plain = _Table(size, self.__getitem__)
+        self._fenced = _Table(
+            size,
+            lambda token: (
+                _FENCE + markers[token].encode() + _FENCE
+                if token in markers
+                else self[token].replace(_FENCE, _OTHER_INVALID)
+            ),
+        )
 
-    def spell(self, ids: Iterable[int]) -> str:
-        return b"".join(map(self.__getitem__, ids)).decode(errors="replace")
+    def spell(self, ids: ArrayLike) -> str:
+        return self._plain.join(ids).decode(errors="replace")
 
-    def parts(self, ids: Iterable[int]) -> list[str]:
+    def parts(self, ids: ArrayLike) -> list[str]:
         """Text and a chat template's special tokens, by turns. Ordinary ids that spell such a token are text."""
-        return [part.decode(errors="replace") for part in b"".join(map(self._fenced.__getitem__, ids)).split(_FENCE)]
+        return [part.decode(errors="replace") for part in self._fenced.join(ids).split(_FENCE)]
 
     def spell_all(self, id_lists: pa.ListArray) -> list[str]:
-        """The text of each list. Arrow does the work, which makes it about ten times as quick as `decode`."""
-        coded = id_lists.flatten().dictionary_encode()
-        spelled = pa.array([self[token] for token in coded.dictionary.to_pylist()], pa.binary()).take(coded.indices)
-        grouped = pa.ListArray.from_arrays(pc.subtract(id_lists.offsets, id_lists.offsets[0]), spelled)
-        return [text.decode(errors="replace") for text in pc.binary_join(grouped, b"").to_pylist()]
+        return [self.spell(ids) for ids in id_lists.to_numpy(zero_copy_only=False)]
 
     def pieces(self, ids: list[int]) -> list[str]:
         """The text that each token adds. A character that is split over several goes to the last of them."""
@@ -94,14 +100,23 @@ class Speller(dict[int, bytes]):
         return {token: name for token, (name, _) in enumerate(entries)}  # Unigram lists names with their scores.
 
 
-class _Fenced(dict[int, bytes]):
-    def __init__(self, speller: Speller, markers: dict[int, bytes]) -> None:
-        super().__init__(markers)
-        self._speller = speller
+class _Table:
+    """Each token's bytes, held as Latin-1 text because `str.join` is quicker than `bytes.join`."""
 
-    def __missing__(self, token: int) -> bytes:
-        self[token] = self._speller[token].replace(_FENCE, _OTHER_INVALID)
-        return self[token]
+    def __init__(self, size: int, bytes_of: Callable[[int], bytes]) -> None:
+        self._bytes_of = bytes_of
+        self._texts = np.full(size + 1, None, object)
+        self._texts[size] = ""  # for every id outside the vocabulary, such as a negative placeholder
+
+    def join(self, ids: ArrayLike) -> bytes:
+        indices = np.asarray(ids, np.int64).astype(np.uint32)
+        texts = self._texts.take(indices, mode="clip").tolist()
+        try:
+            return "".join(texts).encode("latin-1")
+        except TypeError:  # Some are used for the first time.
+            for token in {token for token, text in zip(indices.tolist(), texts, strict=True) if text is None}:
+                self._texts[token] = self._bytes_of(token).decode("latin-1")
+            return self.join(indices)
 
 
 class _Model(msgspec.Struct):

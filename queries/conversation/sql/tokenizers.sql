@@ -1,9 +1,11 @@
+WITH with_masks AS (
+    SELECT trajectory_id FROM stored.turns WHERE masked IS NOT NULL
+    UNION SELECT trajectory_id FROM stored.tool_calls WHERE contains(result, $mask)
+    UNION SELECT trajectory_id FROM stored.deliveries WHERE contains(text, $mask)
+)
 SELECT
-    trajectory_id, tokenizer,
-    trajectory_id IN (
-        SELECT trajectory_id FROM stored.turns WHERE masked IS NOT NULL
-        UNION SELECT trajectory_id FROM stored.tool_calls WHERE contains(result, $mask)
-        UNION SELECT trajectory_id FROM stored.deliveries WHERE contains(text, $mask)
-    ) AS has_masks
+    step, tokenizer, list(trajectory_id) AS rollouts,
+    list(trajectory_id) FILTER (trajectory_id IN (FROM with_masks)) AS masked
 FROM stored.trajectories
-WHERE trajectory_id IN (SELECT unnest($among::TEXT[]))
+GROUP BY step, tokenizer
+ORDER BY count(*) DESC
