@@ -21,6 +21,7 @@ from rollscope.tracer.tokens.vocabulary import Vocabulary
 ENVIRONMENT = "environment"
 # Room for the chat template around one result.
 TEMPLATE_TOKENS = 48
+# The check for dropped calls knows this by its first words.
 NEVER_ANSWERED = "No tool was seen to run this call, and no later prompt has a result for it."
 
 

@@ -62,7 +62,7 @@ CONTINUES, REWRITES, BRANCHES, FORKS, IS_NEW = (
         pytest.param((*ONE[:3], "user: high water is at seven"), BRANCHES, BRANCHES, id="a branch"),
         pytest.param(("user: count the crates in the hold",), IS_NEW, IS_NEW, id="a sub-agent"),
         pytest.param((*TASK, "user: so far all is well"), REWRITES, IS_NEW, id="a summary"),
-        pytest.param(TWO[-3:], REWRITES, REWRITES, id="a sliding window"),
+        pytest.param(TWO[-3:], REWRITES, IS_NEW, id="a sliding window, or a critic"),
         pytest.param((*ONE[:3], "user: removed", *TWO[-2:]), REWRITES, REWRITES, id="a result removed"),
         pytest.param((*ONE, "assistant: north channel", TWO[-1]), REWRITES, REWRITES, id="reasoning stripped"),
         pytest.param((f"user: your notes say {SECOND}",), REWRITES, IS_NEW, id="only its own summary"),
@@ -80,6 +80,7 @@ def test_a_judge_is_told_apart_by_its_temperature_even_under_the_same_id():
 def test_a_loop_that_takes_a_new_id_for_each_turn_stays_in_its_context():
     assert place_after_two_turns(TWO, "ab", request_id="c") == CONTINUES
     assert place_after_two_turns((*TASK, f"user: {SECOND}"), "ab", request_id="c") == REWRITES
+    assert place_after_two_turns(TWO[-3:], "ab", request_id="c") == REWRITES
     assert place_after_two_turns(JUDGE, "ab", request_id="c") == IS_NEW
 
 
@@ -131,6 +132,15 @@ def test_a_sub_agent_inside_a_tool_call_has_its_own_calls(recorder, run):
     inside = f"SELECT kind FROM spans WHERE parent_span_id = '{outer.row.span_id}' ORDER BY 1"
     assert tuples(run, inside) == [("generate",), ("tool",)]
     assert tuples(run, "FROM compressions") == []
+
+
+def test_twins_without_ids_keep_their_own_contexts(recorder, run):
+    with recorder.trajectory("agent") as trajectory:
+        for ids in (prompt(*TASK), [*prompt(*TASK), 7, 8, END, 9]):
+            for turn in [trajectory.turn(ids) for _ in range(2)]:
+                turn.generated([7, 8, END])
+                turn.end()
+    assert tuples(run, "SELECT count(*) FROM turns GROUP BY context") == [(2,), (2,)]
 
 
 def test_sub_agents_in_threads(recorder, run):
@@ -239,6 +249,16 @@ def test_what_the_audit_expects_of_a_context(recorder, run):
             say(trajectory, opening, [7, 8, 6, END])
             trajectory.sequence(opening, [7, 8], [1, 1], response_limit=limit)
             trajectory.end_reason = "response_length"
+    with rollout("runs the call of one candidate") as trajectory:
+        for reply in ([7, 8, END], [7, 6, END]):
+            say(trajectory, opening, reply)
+            trajectory.current_turn.wrote_call("sound")
+        trajectory.tool_call("sound").end()
+        trajectory.sequence(opening, reply, [1] * 3)
+    with rollout("never runs its call") as trajectory:
+        say(trajectory, opening, [7, END])
+        trajectory.current_turn.wrote_call("sound")
+        trajectory.sequence(opening, [7, END], [1, 1])
     with rollout("is masked on purpose") as trajectory:
         say(trajectory, opening, [7, END])
         trajectory.sequence(opening, [7, END], [0, 0], masked="unfinished")
@@ -246,6 +266,7 @@ def test_what_the_audit_expects_of_a_context(recorder, run):
     assert tuples(run, "SELECT agent, kind FROM findings JOIN trajectories USING (trajectory_id) ORDER BY ALL") == [
         ("forgets its last reply", "generated_not_trained"),
         ("is cut before the limit", "generated_not_trained"),
+        ("never runs its call", "dropped_call"),
         ("takes a reply back", "rolled_back"),
         ("trains under another prompt", "trained_not_generated"),
         ("trains what another server wrote", "not_audited"),

@@ -129,11 +129,12 @@ class _Search:
         return found._replace(context=context)
 
     def _place_among(self, turns: list[TurnRow], contexts: list[Context]) -> Placement:
-        if repeated := next(filter(self._repeats, reversed(turns)), None):
-            return Placement(None, self._tree.parent_of(repeated), reply_end=None)
-        extended = max(filter(self._extends, turns), key=self._closeness, default=None)
+        continued = (turn for turn in turns if self._extends(turn) and not self._repeats(turn))
+        extended = max(continued, key=self._closeness, default=None)
         if extended and (context := self._tree.contexts[extended.context]).head is extended:
             return Placement(None if _forks(context, self._request) else context, extended)
+        if repeated := next(filter(self._repeats, reversed(turns)), None):
+            return Placement(None, self._tree.parent_of(repeated), reply_end=None)
         # Twins share their ids, so the turn that was extended need not be the head's own ancestor.
         floor = self._matched[extended.turn] if extended else 0
         for context in self._candidates(contexts):
@@ -170,12 +171,16 @@ class _Search:
         if _is_running(head) or context is request.caller:
             return False
         has_same_id, is_sampled_alike = context.request_id == request.request_id, _samples_alike(context, request)
-        if is_sampled_alike and self._follows_reply(head):
-            return True
-        if not has_same_id and (context.keeps_request_id is not False or not self._keeps_prompt(context.opening)):
-            return False
-        if is_sampled_alike and quotes_reply(self._ids[self._matched[head.turn] * WIDTH :], head):
-            return True
+        changes_id, keeps_opening = context.keeps_request_id is False, self._keeps_prompt(context.opening)
+        if is_sampled_alike:
+            if self._shortened_reply_end(head) is not None:
+                return True
+            # A critic may be shown the whole conversation too, but under an id and an opening of its own.
+            if (has_same_id or changes_id or keeps_opening) and self._moved_reply_end(head) is not None:
+                return True
+            new_ids = self._ids[self._matched[head.turn] * WIDTH :]
+            if (has_same_id or (changes_id and keeps_opening)) and quotes_reply(new_ids, head):
+                return True
         if could_be_branch:
             return has_same_id and self._matched[head.turn] >= (head.prompt_tokens or 0)
         return has_same_id and ((is_sampled_alike and context is request.answered) or self._keeps_task(context.opening))
@@ -195,10 +200,6 @@ class _Search:
         closing = (turn.output_ids or b"")[-WIDTH:]
         return lost <= HEADER_TOKENS and closing not in (turn.new_prompt_ids or b"")[-lost * WIDTH :]
 
-    def _follows_reply(self, head: TurnRow) -> bool:
-        """Whether the reply is still there as a reply: moved with its header, or in place and shortened."""
-        return self._moved_reply_end(head) is not None or self._shortened_reply_end(head) is not None
-
     def _reply_end(self, head: TurnRow) -> int | None:
         end = self._moved_reply_end(head) or self._shortened_reply_end(head)
         if end is None and len(tail := (head.output_ids or b"")[-QUOTE_TOKENS * WIDTH :]) == QUOTE_TOKENS * WIDTH:
@@ -206,10 +207,12 @@ class _Search:
         return end
 
     def _moved_reply_end(self, head: TurnRow) -> int | None:
+        """For a reply that stands whole in another place, with its header."""
         header = (head.new_prompt_ids or b"")[-MIN_QUOTE_TOKENS * WIDTH :]
         return self._end_of_last(header + head.output_ids, head) if head.output_ids else None
 
     def _shortened_reply_end(self, head: TurnRow) -> int | None:
+        """For a reply that stands in its place and ends as it did, as after its reasoning was stripped."""
         ending, start = (head.output_ids or b"")[-2 * WIDTH :], self._matched[head.turn] * WIDTH
         if len(ending) < 2 * WIDTH or not self._keeps_prompt(head):
             return None

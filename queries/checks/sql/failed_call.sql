@@ -1,4 +1,13 @@
 -- verl turns these into plain text, or into nothing, and trains on.
+WITH passed_over AS (
+    -- A search does not run the calls of the candidates that it discards, and no sequence holds those.
+    SELECT run, trajectory_id, span_id
+    FROM (SELECT run, trajectory_id, span_id, turn FROM stored.tool_calls WHERE status = 'dropped' AND error LIKE 'No tool was seen%')
+    JOIN (SELECT run, trajectory_id, turn, prompt_tokens + output_tokens AS reply_end FROM stored.turns) USING (run, trajectory_id, turn)
+    JOIN stored.sequences USING (run, trajectory_id)
+    GROUP BY ALL
+    HAVING bool_and(matched[turn + 1] < least(reply_end, prompt_tokens + response_tokens))
+)
 SELECT
     run, step, trajectory_id, turn,
     CASE status WHEN 'unknown_tool' THEN 'unknown_tool' WHEN 'malformed' THEN 'malformed_call' WHEN 'dropped' THEN 'dropped_call'
@@ -7,6 +16,7 @@ SELECT
     CASE WHEN status = 'dropped' AND position >= drafts AND drafts > 0
         THEN 'A draft inside the reasoning took this call''s place. See call_in_reasoning.' END AS advice
 FROM stored.tool_calls
+ANTI JOIN passed_over USING (run, trajectory_id, span_id)
 LEFT JOIN (
     SELECT run, trajectory_id, turn, audit.calls_in_reasoning(audit.without_calls(stored.reply_text(run, step, trajectory_id, turn, output_ids))) AS drafts
     FROM stored.turns SEMI JOIN (FROM stored.tool_calls WHERE status = 'dropped') USING (run, trajectory_id, turn)
