@@ -14,7 +14,6 @@ from types import TracebackType
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from opentelemetry import trace
-from opentelemetry.context import Context
 
 from rollscope.tracer import raw
 from rollscope.tracer.failures import DEFAULT_RULE
@@ -27,15 +26,21 @@ from rollscope.tracer.tokens.vocabulary import Vocabulary
 
 RowT = TypeVar("RowT", bound=SpanRow)
 
-# The key under which a span's parent context carries the operation, and with it the row, to the span processor.
-OPERATION = "rollscope.operation"
 QUEUE_SECONDS = "rollscope.queue_seconds"
+
+
+class Spans(Protocol):
+    def start(self, operation: "Operation[Any]") -> None: ...
+
+    def end(self, operation: "Operation[Any]", at: float | None) -> None: ...
+
+    def sdk_span(self, operation: "Operation[Any]") -> trace.Span: ...
 
 
 class SpanRecorder(Protocol):
     """What an operation needs of its `Recorder`."""
 
-    tracer: trace.Tracer
+    spans: Spans
     losses: Losses
     model: str | None
     vocabulary: Vocabulary | None
@@ -62,7 +67,8 @@ class Operation(Generic[RowT]):
 
     def __init__(self, recorder: SpanRecorder, row: RowT) -> None:
         self.recorder, self.row = recorder, row
-        self.span: trace.Span = trace.INVALID_SPAN
+        self.attributes: dict[str, Any] = {}  # plain values with no credential in them
+        self.sdk_span: trace.Span | None = None
         self.ended = False
         self.error_type = "_OTHER"  # OpenTelemetry's `error.type`, should the operation fail
         # Where the work runs, for the watchdog.
@@ -75,6 +81,13 @@ class Operation(Generic[RowT]):
         self.remote_stack: list[str] = []  # where it goes on in another process
         self.queued_since: float | None = None
         self._queued_before = 0.0
+
+    @property
+    def span(self) -> trace.Span:
+        """The OpenTelemetry span, for attributes and events of your own. It never becomes the current span."""
+        if self.sdk_span is None and self.row.span_id:
+            self.sdk_span = self.recorder.spans.sdk_span(self)
+        return self.sdk_span or trace.INVALID_SPAN
 
     @contextmanager
     def queued(self) -> Iterator[None]:
@@ -89,13 +102,15 @@ class Operation(Generic[RowT]):
         since = self.queued_since
         return self._queued_before + (0.0 if since is None else time.monotonic() - since)
 
-    def start(self, name: str, attributes: dict[str, Any], parent: trace.Span | None = None) -> None:
-        # The span never becomes the current one, or it would adopt the spans of the user's own tracing.
-        context = Context({OPERATION: self})
-        if parent is not None:
-            context = trace.set_span_in_context(parent, context)
-        attributes = {key: value for key, value in attributes.items() if value is not None}
-        self.span = self.recorder.tracer.start_span(storable(name), context, self.span_kind, attributes)
+    def start(self, name: str, attributes: dict[str, Any], parent: "Operation[Any] | trace.Span | None" = None) -> None:
+        row = self.row
+        if isinstance(parent, Operation):
+            row.trajectory_id, row.parent_span_id = parent.row.trajectory_id, parent.row.span_id or None
+        elif parent is not None and (context := parent.get_span_context()).is_valid:
+            row.trajectory_id, row.parent_span_id = f"{context.trace_id:032x}", f"{context.span_id:016x}"
+        row.name = storable(name)
+        self.attributes = {key: value for key, value in attributes.items() if value is not None}
+        self.recorder.spans.start(self)
 
     def note(self, /, **metadata: object) -> None:
         """Add keys to the `metadata` column. Values are copied now, so later changes to them are not seen."""
@@ -123,13 +138,12 @@ class Operation(Generic[RowT]):
         self.ended, self.task = True, None
         with self.recorder.losses.guard("the end of a span"):
             if queued := self.queued_seconds():
-                self.span.set_attribute(QUEUE_SECONDS, queued)
+                self.attributes[QUEUE_SECONDS] = queued
             if self.row.status == "running":
                 self.row.status = "ok"
             else:
-                self.span.set_attribute("error.type", self.error_type)
-                self.span.set_status(trace.StatusCode.ERROR, self.row.error)
-            self.span.end(None if at is None else round(at * 1e6) * 1000)
+                self.attributes["error.type"] = storable(self.error_type)
+            self.recorder.spans.end(self, at)
 
     def _status_of(self, error: BaseException) -> Status:
         return "cancelled" if isinstance(error, asyncio.CancelledError | KeyboardInterrupt | GeneratorExit) else "error"
@@ -181,7 +195,7 @@ class Turn(Operation[TurnRow]):
             self.row.output_ids, self.row.output_tokens = pack("i", ids), len(ids)
             if self.window is not None:
                 self.window.extend(ids)
-            self.span.set_attribute("gen_ai.usage.output_tokens", len(ids))
+            self.attributes["gen_ai.usage.output_tokens"] = len(ids)
             self.row.logprobs = pack("f", logprobs)
             self.row.finish_reason = finish_reason(ids, metadata.get("stop_reason"), self.sampling, vocabulary)
             if vocabulary is not None and ids:
@@ -330,6 +344,6 @@ class Reward(Operation[RewardRow]):
         self.row.reward = as_number(float, reward)
         self.note(**metadata)
         if self.row.reward is not None:
-            self.span.set_attribute("gen_ai.evaluation.score.value", self.row.reward)
+            self.attributes["gen_ai.evaluation.score.value"] = self.row.reward
         elif reward is not None:
             self.note(reward=reward)

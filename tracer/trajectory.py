@@ -165,7 +165,7 @@ class Trajectory(Operation[TrajectoryRow]):
         }
         if caller is not None:
             caller.has_turns = True
-        turn.start(f"chat {model}" if model else "chat", attributes, (caller or self).span)
+        turn.start(f"chat {model}" if model else "chat", attributes, caller or self)
         self._read_exchange(turn.row, placement, previous)
 
     def _see_compressions(
@@ -245,7 +245,7 @@ class Trajectory(Operation[TrajectoryRow]):
             outer = current_tool_call()
             parent = outer if outer and outer.has_turns and outer.row.trajectory_id == self.id else self
             attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": row.tool}
-            call.start(f"execute_tool {row.tool}" if row.tool else "execute_tool", attributes, parent.span)
+            call.start(f"execute_tool {row.tool}" if row.tool else "execute_tool", attributes, parent)
             if written is not None and written.discarded is not None:
                 call.span.add_event(
                     "arguments_discarded", {"message": "They are no JSON object, so the parser gave {}."}
@@ -291,7 +291,7 @@ class Trajectory(Operation[TrajectoryRow]):
         compression = Compression(self.recorder, CompressionRow(step=self.row.step, turn=turn))
         with self.recorder.losses.guard("a compression"):
             compression.row.kind = storable(kind)
-            compression.start(f"compress_context {kind}", {}, self.span)
+            compression.start(f"compress_context {kind}", {}, self)
         return compression
 
     def _finish_compression(self, compression: Compression, declared_after: tuple[str, int] | None) -> None:
@@ -313,7 +313,7 @@ class Trajectory(Operation[TrajectoryRow]):
         """Start computing the reward. The latest one becomes the trajectory's."""
         self._reward = Reward(self.recorder, RewardRow(step=self.row.step))
         with self.recorder.losses.guard("a reward"):
-            self._reward.start("reward", {"gen_ai.evaluation.name": "reward"}, self.span)
+            self._reward.start("reward", {"gen_ai.evaluation.name": "reward"}, self)
         return self._reward
 
     def sequence(

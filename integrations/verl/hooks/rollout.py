@@ -13,7 +13,7 @@ from rollscope.integrations.verl.hooks.attempts import may_resume, recording_att
 from rollscope.integrations.verl.hooks.awaiting import works_for
 from rollscope.integrations.verl.hooks.images import count_images
 from rollscope.integrations.verl.options import TRAINER_KEY, Options, create_run, spool_of
-from rollscope.tracer import Recorder, Trajectory, current_trajectory
+from rollscope.tracer import Recorder, Trajectory, current_trajectory, raw
 from rollscope.tracer.tokens.chat_template import ChatTemplate
 from rollscope.tracer.tokens.contexts import HEADER_TOKENS
 from rollscope.tracer.tokens.deltas import as_list
@@ -69,8 +69,9 @@ class Rollout:
                 ]
                 if images := count_images(item, self.job.tokenizer, has_processor=self.takes_images):
                     rest["images"] = images
+                rest = self.job.from_engine(rest)
                 self.trajectory.sequence(*tokens, **rest, response_limit=self.job.response_length)
-                self.trajectory.note(extra_fields=item.extra_fields)
+                self.trajectory.note(extra_fields=rest["extra_fields"])
             if output and len(item.response_ids) >= self.job.response_length and not self.environment_is_done:
                 self.trajectory.end_reason = "response_length"
 
@@ -103,10 +104,15 @@ class JobRecorder:
             stuck_after=self.options.stuck_after,
             trainer=config.get(TRAINER_KEY),
             seals=self.spool is None,
+            copies_images=False,  # verl itself keeps them for the trainer, so no tool can draw on them later.
         )
         if self.recorder.vocabulary and self.recorder.vocabulary.chat_template:
             options = (settings.get("data") or {}).get("apply_chat_template_kwargs")
             self.recorder.vocabulary.chat_template = ChatTemplate(tokenizer, options)
+
+    def from_engine(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """An engine's arrays, such as MoE routing, can outweigh all the rest of a rollout."""
+        return fields if self.options.keep_arrays else raw.summarised(fields)
 
     @contextmanager
     def rollout(self, agent: str, dataset: Mapping[str, Any], **identity: Any) -> Iterator[Rollout]:
@@ -154,7 +160,8 @@ async def _traced_generate(generate: Callable[..., Awaitable[Any]], resumes: boo
             output = await generate(*args, **kwargs)
         with rollout.guard("a server's reply"):
             reply = _fields(output)
-            turn.generated(reply.pop("token_ids"), reply.pop("log_probs", None), **reply)
+            ids, logprobs = reply.pop("token_ids"), reply.pop("log_probs", None)
+            turn.generated(ids, logprobs, **rollout.job.from_engine(reply))
         return output
 
 
