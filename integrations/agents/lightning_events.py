@@ -22,7 +22,8 @@ class _Generation:
     prompt_ids: list[int]
     output_ids: list[int]
     logprobs: list[float] | None
-    retokenised_at: int | None  # Its messages go on from the previous ones, and from this token on its ids do not.
+    has_calls: bool
+    retokenised_at: int | None = None  # Its messages extend the previous ones, and from this token on its ids do not.
 
 
 @dataclass
@@ -56,7 +57,7 @@ def record_events(trajectory: Trajectory, events: list[Event], ended_at: float, 
             reward.end(at=event.at)
     if others := [event._asdict() for event in events if event.kind not in ("model_request", "reward")]:
         trajectory.note(events=others)
-    if trajectory.turns and trajectory.turns[-1].row.status == "ok" and not trajectory.turns[-1].calls:
+    if generations and generations[-1].turn == trajectory.turn_count - 1 and not generations[-1].has_calls:
         trajectory.end_reason = "answered"  # The tracer overrules this for a reply that was cut.
 
 
@@ -79,16 +80,17 @@ def _record_request(chat: ChatRollout, event: Event, latest: dict[str | None, _G
 
     parent = _continued(messages, latest)
     context = parent.context if parent else f"conversation {len(latest) + 1}" if messages else None
-    generation = _Generation(number, context, messages, prompt_ids, output_ids, _logprobs(choice), None)
+    reply, logprobs = choice.get("message") or {}, _logprobs(choice)
+    generation = _Generation(number, context, messages, prompt_ids, output_ids, logprobs, bool(reply.get("tool_calls")))
     if parent and (shared := common_prefix(before := parent.prompt_ids + parent.output_ids, prompt_ids)) < len(before):
         generation.retokenised_at = shared
         rewrite = started_at(chat.trajectory.compression("retokenised", context=context), began)
         rewrite.compressed(tokens_before=len(before), tokens_after=len(prompt_ids), first_differing_token=shared)
         rewrite.end(at=began)
     turn = chat.request(messages, prompt_ids, sampling, context=context, at=began, **details)
-    turn.generated(output_ids, generation.logprobs, stop_reason=choice.get("finish_reason"))
+    turn.generated(output_ids, logprobs, stop_reason=choice.get("finish_reason"))
     turn.end(at=event.at)
-    chat.reply(turn, choice.get("message") or {})
+    chat.reply(turn, reply)
     return generation
 
 
