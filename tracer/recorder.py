@@ -20,9 +20,8 @@ from rollscope.tracer.format.layout import RunDirectory, RunError
 from rollscope.tracer.format.records import BatchRow, Fate, MetricRow, PhaseRow, Row, TrajectoryRow, UpdateRow
 from rollscope.tracer.format.status import Heartbeat, WriterStatus
 from rollscope.tracer.losses import Losses, logger
-from rollscope.tracer.operations import as_number
+from rollscope.tracer.operations import Spans, as_number
 from rollscope.tracer.phases import Phase
-from rollscope.tracer.sdk_spans import JournalProcessor, create_tracer
 from rollscope.tracer.spans import SpanJournal, without_long_result
 from rollscope.tracer.stuck.thresholds import History, by_name
 from rollscope.tracer.stuck.watchdog import Watchdog
@@ -98,10 +97,7 @@ class Recorder:
         self._bulk = BulkTags(self._channel.store, copies_images)
         self._history = History()
         self._spans = SpanJournal(self._channel, self._history, self._bulk)
-        self.spans: Any = self._spans
-        processor = JournalProcessor(self._channel, self._history, self._bulk)
-        processor.open = self._spans.open
-        self.tracer = create_tracer(processor)
+        self.spans: Spans = self._spans
         self._watchdog = Watchdog(self._spans.open, self._history, status.stuck_after)
         self._inspection = Heartbeat()
         threading.Thread(target=self._watch, name="rollscope-watchdog", daemon=True).start()
@@ -131,7 +127,7 @@ class Recorder:
             row.step, row.sample_index, row.rollout_n = (as_number(int, n) for n in (step, sample_index, rollout_n))
             attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": row.agent}
             trajectory.start(f"invoke_agent {row.agent}", attributes)
-            trajectory.span.set_attribute("gen_ai.conversation.id", trajectory.id)
+            trajectory.attributes["gen_ai.conversation.id"] = trajectory.id
         return trajectory
 
     def expect(self, trajectories: int, *, step: int | None, validate: bool = False) -> None:
