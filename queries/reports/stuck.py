@@ -44,7 +44,7 @@ def _waits_of(store: Store, run: str, after: float | None) -> list[OpenCall]:
     follower = store.runs[run]
     statuses = dict(follower.writers)
     # Each writer's clock when its status was read. On a busy machine, the time since would pass for its silence.
-    clocks = {writer: follower._polled_at + follower.clock_errors.get(writer, 0.0) for writer in statuses}
+    clocks = {writer: follower.polled_at + follower.clock_errors.get(writer, 0.0) for writer in statuses}
     found = []
     if any(not status.exited for status in statuses.values()):
         # With no steps, it reads no sealed file.

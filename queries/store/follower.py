@@ -71,7 +71,7 @@ class RunFollower:
         self.index = StepIndex()
         self._created_at = directory.manifest.stat().st_mtime
         self.clock_errors: dict[str, float] = {}  # how far each writer's clock is ahead of ours
-        self._polled_at = 0.0
+        self.polled_at = 0.0
         self._tails: dict[SegmentId, _Tail] = {}
         self._prune_log = self._read_prune_log()
         self.jobs: list[Job] = []
@@ -195,7 +195,8 @@ class RunFollower:
         return time.time() + self.clock_errors.get(writer, 0.0)
 
     def state_of(self, writer: str) -> WriterState:
-        status, now = self.writers.get(writer, WriterStatus()), self.clock_of(writer)
+        """As of the last poll. Time that this reader has spent since then is no silence of the writer's."""
+        status, now = self.writers.get(writer, WriterStatus()), self.polled_at + self.clock_errors.get(writer, 0.0)
         if status.exited:
             return "exited"
         unwritten = now - status.updated_at
@@ -259,11 +260,11 @@ class RunFollower:
             if known is None or known.updated_at != status.updated_at:
                 if abs(written_at - status.updated_at) > MAX_CLOCK_ERROR:
                     written_at = status.updated_at
-                if known is not None and written_at < self._polled_at - SILENT_AFTER:
+                if known is not None and written_at < self.polled_at - SILENT_AFTER:
                     written_at = now  # It changed since the last look, whatever any other clock says.
                 self.clock_errors[writer] = status.updated_at - min(written_at, time.time())
                 self.writers[writer] = status
-        self._polled_at = now
+        self.polled_at = now
 
     def _read_journal(self, segment: SegmentId) -> list[Row]:
         rows: list[Row] = []

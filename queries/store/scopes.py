@@ -5,7 +5,7 @@ import glob
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import pyarrow as pa
@@ -47,6 +47,8 @@ class Scope:
     steps: Collection[Step] | None = None
     trajectory_id: str | None = None
     line: Line = "all"
+    # The query wants only these, so sealed files that have a row of none of them need not be opened.
+    rollouts: frozenset[str] | None = None
 
     def has_run(self, name: str) -> bool:
         return self.run is None or name in ([self.run] if isinstance(self.run, str) else self.run)
@@ -56,7 +58,14 @@ class Scope:
         if self.trajectory_id is not None:
             own = [index.step_of[self.trajectory_id]] if self.trajectory_id in index.step_of else []
             steps = [step for step in own if steps is None or step in steps]
-        return None if steps is None else index.select(step for step in index.versions if step in steps)
+        if steps is None:
+            return None
+        selection = index.select(step for step in index.versions if step in steps)
+        if (rollouts := self.rollouts) is None:
+            return selection
+        sealed = {name: follower.sealed[name].contents.steps for name in selection.segments & follower.sealed.keys()}
+        others = {name for name, parts in sealed.items() if all(rollouts.isdisjoint(p.trajectories) for p in parts)}
+        return replace(selection, segments=selection.segments - others)
 
 
 def sources(runs: Mapping[str, RunFollower], scope: Scope) -> dict[str, str]:

@@ -204,7 +204,9 @@ class Store:
             steps = [step] if steps is None or step in steps else []
         unused = set(_SCOPE_PARAMETERS) - _parameters_of(sql)
         line = self.line if trajectory_id is None else self.holding(trajectory_id).line
-        with self._cursor(Scope(run, None if steps is None else set(steps), trajectory_id, line), sql) as cursor:
+        rollouts = frozenset(parameters["rollouts"]) if "rollouts" in parameters else None
+        scope = Scope(run, None if steps is None else set(steps), trajectory_id, line, rollouts)
+        with self._cursor(scope, sql) as cursor:
             yield cursor, sql, {name: value for name, value in parameters.items() if name not in unused}
 
     @contextmanager
