@@ -37,7 +37,7 @@ lint: .venv/.dev
 	PYTHONPATH=.typing $(BIN)/lint-imports
 
 benchmark: .venv/.dev
-	for script in benchmarks/*_cost.py benchmarks/*_speed.py benchmarks/*_quality.py benchmarks/live_delay.py benchmarks/scale_stages.py; do \
+	for script in benchmarks/*_cost.py benchmarks/*_speed.py benchmarks/*_quality.py benchmarks/large_values.py benchmarks/live_delay.py benchmarks/scale_stages.py; do \
 		PYTHONPATH=tests $(BIN)/python $$script || exit; \
 	done
 	$(BIN)/python benchmarks/scale.py .scale_cache
