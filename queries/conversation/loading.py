@@ -62,12 +62,12 @@ class Rollouts(NamedTuple):
     ids: Collection[str]
 
     def table(self, query: str, **parameters: object) -> pa.Table:
-        scope = {"run": self.run, "steps": self.steps, "among": list(self.ids)}
-        return self.store.attempt("all").fetch_table(f"conversation/{query}", **scope, **parameters)
+        """A query over all files of their steps, with their ids in `$among`."""
+        return self._fetch(query, among=list(self.ids), **parameters)
 
     def turns(self, query: str) -> list[Row]:
         """The rows of a query that has the columns of sql/exchanges.sql, with arrays for their lists of ids."""
-        table = self.table(query)
+        table = self._fetch(query, rollouts=list(self.ids))
         arrays = {
             name: id_arrays(table[name])
             for name in ("new_prompt_ids", "output_ids", "logprobs")
@@ -81,7 +81,8 @@ class Rollouts(NamedTuple):
 
     def calls(self, query: str, turns: list[Row]) -> list[Row]:
         """The rows of a query that has the columns of sql/results.sql, with `result` and `delivered` for those."""
-        rows: list[Row] = self.table(query, long=LONG_CHARACTERS, end=END_CHARACTERS).to_pylist()
+        table = self._fetch(query, rollouts=list(self.ids), long=LONG_CHARACTERS, end=END_CHARACTERS)
+        rows: list[Row] = table.to_pylist()
         rows.sort(key=lambda row: (row["turn"] is not None, row["turn"], row["position"]))
         room: dict[str, int] = defaultdict(int)
         for turn in turns:
@@ -116,6 +117,11 @@ class Rollouts(NamedTuple):
             results[row["trajectory_id"]][row["turn"]].append(result)
         spellers = {digest: load_speller(self.store, self.run, digest) for digest in {*tokenizers.values(), None}}
         return {name: Conversation(exchanges[name], results[name], spellers[tokenizers.get(name)]) for name in self.ids}
+
+    def _fetch(self, query: str, **parameters: object) -> pa.Table:
+        return self.store.attempt("all").fetch_table(
+            f"conversation/{query}", run=self.run, steps=self.steps, **parameters
+        )
 
     def _whole_texts(self, calls: list[Row]) -> dict[tuple[str, str], Row]:
         spans, digests = ([call[name] for call in calls] for name in ("span_id", "result_digest"))

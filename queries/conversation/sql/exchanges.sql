@@ -5,4 +5,4 @@ SELECT
     CASE WHEN prompt_text IS NOT NULL THEN metadata ->> '$.messages' END AS listed
 FROM stored.turns
 LEFT JOIN (SELECT trajectory_id, tokenizer FROM stored.trajectories) USING (trajectory_id)
-WHERE trajectory_id IN (SELECT unnest($among::TEXT[]))
+WHERE trajectory_id IN (SELECT unnest($rollouts::TEXT[]))

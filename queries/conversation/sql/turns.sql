@@ -8,4 +8,4 @@ SELECT
     parent_span_id, epoch(started_at) AS started_at, epoch(ended_at - started_at) AS seconds
 FROM stored.turns
 LEFT JOIN (SELECT trajectory_id, tokenizer FROM stored.trajectories) USING (trajectory_id)
-WHERE trajectory_id IN (SELECT unnest($among::TEXT[]))
+WHERE trajectory_id IN (SELECT unnest($rollouts::TEXT[]))
