@@ -139,7 +139,8 @@ def build_server(store: Store, sandbox: Sandbox) -> FastMCP:
 
 def _answer(name: str, rows: list[Any], advice: str, total: int | str | None = None, **more: Any) -> str:
     """One JSON object, with as many of the rows as fit."""
-    kept, room = [], ANSWER_CHARACTERS
+    kept: list[Any] = []
+    room = ANSWER_CHARACTERS
     for row in rows:
         if (room := room - len(json.dumps(plain(row), ensure_ascii=False))) < 0 and kept:
             break

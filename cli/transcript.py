@@ -9,7 +9,7 @@ from rollscope.queries import Replay
 from rollscope.queries.checks.findings import Finding
 from rollscope.queries.conversation.context_diff import compression_diff
 from rollscope.queries.conversation.messages import new_messages, read_reply, shorten
-from rollscope.queries.conversation.replay import Call, Compression, Context, Turn
+from rollscope.queries.conversation.replay import Call, Compression, Context, ResultName, Turn
 from rollscope.queries.export.replay_json import fit, result_text
 from rollscope.queries.reports.labels import Label
 from rollscope.tracer.text import one_line, printable
@@ -27,11 +27,11 @@ class _Text(NamedTuple):
     title: str | None
     colour: str
     text: str | None = None
-    result: tuple[Call, str] | None = None
+    result: tuple[Call, ResultName] | None = None
 
     @property
     def length(self) -> int:
-        return self.result[0].preview(self.result[1])[1] if self.result else len(self.text or "")  # type: ignore[arg-type]
+        return self.result[0].preview(self.result[1])[1] if self.result else len(self.text or "")
 
 
 _Part = str | _Text

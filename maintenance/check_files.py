@@ -120,7 +120,8 @@ def _sql_checks(file: CheckFile) -> list[SqlCheck]:
     if kinds != {duckdb.StatementType.SELECT}:
         raise RunError(f"{file.path} must hold SELECT statements and nothing else, each with a trajectory_id column.")
 
-    checks, data = [], file.text.encode()
+    checks: list[SqlCheck] = []
+    data = file.text.encode()
     ends = [at for at, _ in duckdb.tokenize(file.text) if data[at : at + 1] == b";"]
     for start, stop in zip([-1, *ends], [*ends, len(data)], strict=True):
         if duckdb.tokenize(sql := data[start + 1 : stop].decode().strip()):

@@ -47,7 +47,10 @@ def label(
             labels = read_label_csv(store, file, author)
         else:
             name = find_id(store, trajectory_id or "")
-            labels = [NewLabel(name, *text.split("=", 1), note, author) for text in assignments]  # type: ignore[call-arg, arg-type]
+            labels = [
+                NewLabel(name, key, value, note, author)
+                for key, _, value in (each.partition("=") for each in assignments)
+            ]
             labels += _removals(store, name, removals, author)
         add_labels(store, labels)
         rollouts = {each.trajectory_id for each in labels}

@@ -67,8 +67,15 @@ def show(
             click.echo(printable(json.dumps(document, ensure_ascii=False)))
             return
         findings = findings_of_rollout(store, replay).rows
-        options = {"only_turns": only, "with_whole_prompt": turn is not None, "max_characters": max_chars or None}
-        for line in transcript(replay, findings, labels, **options):  # type: ignore[arg-type]
+        lines = transcript(
+            replay,
+            findings,
+            labels,
+            only_turns=only,
+            with_whole_prompt=turn is not None,
+            max_characters=max_chars or None,
+        )
+        for line in lines:
             click.echo(line)
     except (QueryError, RunError) as error:
         raise BadInput(error) from None

@@ -178,7 +178,7 @@ class Conversation:
         assert self.speller
         pieces = [exchange.added]
         for piece in self._shared_pieces(exchange):
-            openers = [] if self._forgeries else np.flatnonzero(np.isin(piece, self.speller.openers))
+            openers = np.flatnonzero(np.isin(piece, [] if self._forgeries else self.speller.openers))
             pieces.append(piece[openers[-1] :] if len(openers) else piece)
             if len(openers):
                 break

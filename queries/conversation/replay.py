@@ -19,6 +19,8 @@ from rollscope.queries.store import Store
 from rollscope.queries.store.step_index import Step
 from rollscope.tracer.format.layout import RunError
 
+ResultName = Literal["result", "delivered"]
+
 
 @dataclass(frozen=True)
 class Span:
@@ -29,7 +31,7 @@ class Span:
     seconds: float | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Call(Span):
     """A long `result` or `delivered` is read from disk on each use. `preview` reads nothing."""
 
@@ -50,7 +52,7 @@ class Call(Span):
     span_id: str
     source: str  # "observed", or "inferred" from a reply and the next prompt
 
-    def preview(self, name: Literal["result", "delivered"]) -> tuple[str | None, int]:
+    def preview(self, name: ResultName) -> tuple[str | None, int]:
         """The text, or the two ends of a long one, and the length of the whole."""
         text = vars(self)[name]
         return (text.ends, text.length) if isinstance(text, LongText) else (text, len(text or ""))
@@ -80,7 +82,7 @@ class Compression(Span):
         return summary if isinstance(summary, str) else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Turn(Span):
     """Its lists are made on each use, since they take nine times the memory of the arrays behind them."""
 
@@ -297,9 +299,9 @@ def add_conversations(store: Store, replays: list[Replay]) -> None:
     for row in turns:
         lists = {name: row[name].tolist for name in ("new_prompt_ids", "output_ids", "logprobs")}
         row |= lists | ({} if row["has_logprobs"] else {"logprobs": None})
-        by_id[row["trajectory_id"]].turns.append(Turn(*map(row.get, turn_fields)))
+        by_id[row["trajectory_id"]].turns.append(Turn(**{name: row[name] for name in turn_fields}))
     for row in calls:
-        by_id[row["trajectory_id"]].calls.append(Call(*map(row.get, call_fields)))
+        by_id[row["trajectory_id"]].calls.append(Call(**{name: row[name] for name in call_fields}))
     for row in rollouts.table("compressions").to_pylist():
         by_id[row["trajectory_id"]].compressions.append(Compression(**row))
 

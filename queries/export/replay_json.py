@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rollscope.queries.cells import plain
 from rollscope.queries.conversation.messages import shorten
-from rollscope.queries.conversation.replay import Call, Replay, Turn
+from rollscope.queries.conversation.replay import Call, Replay, ResultName, Turn
 
 SHORTEST_TEXT = 200
 # What a turn's or a call's numbers and names take beside its texts.
@@ -43,7 +43,7 @@ def fit(lengths: list[list[int]], room: int | None, overheads: list[int]) -> Fit
     return Fit(max(count, 1), limit)
 
 
-def result_text(call: Call, name: Any, limit: int | None) -> str | None:
+def result_text(call: Call, name: ResultName, limit: int | None) -> str | None:
     """A call's `result` or `delivered`, which is read from disk only if its stored ends are not enough."""
     text, length = call.preview(name)
     if text is not None and length > len(text) and (limit is None or limit >= length // 4):
@@ -89,7 +89,7 @@ def as_document(
     ]
     document["calls"] = [
         _members(call, limit, skipped=("result", "delivered"))
-        | {name: result_text(call, name, limit) for name in ("result", "delivered")}
+        | {"result": result_text(call, "result", limit), "delivered": result_text(call, "delivered", limit)}
         for call in replay.calls
         if is_whole or (call.turn or 0) in kept
     ]
