@@ -10,93 +10,106 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from dataclasses import astuple
 from pathlib import Path
 
 from recording.environments import NO_TELEMETRY, python_of
+from recording.workload import Shape, build_model
 
-from rollscope.demo.model import build_tokenizer
-
-# Rollouts, turns, and the tokens that a result adds
-SHAPES = {"usual": (320, 8, 500), "long": (16, 50, 420)}
-# The slow ones need fewer rounds to stand out from the noise.
-ROUNDS = {"stock": 3, "floor": 3, "rollscope": 9, "mlflow": 2, "phoenix": 2}
+SHAPES = {
+    "usual": Shape(32, 8, 500),
+    "long": Shape(8, 50, 420),
+    "screenshot": Shape(12, 8, 500, "screenshot"),
+    "routing": Shape(12, 8, 500, "routing"),
+    "text": Shape(12, 8, 500),  # to compare the two above with
+}
+PEERS_RUN = ("usual", "long")
+REPEATS = 5
+# Pairs of rounds in a repeat. The slow systems need fewer to stand out from the noise.
+PAIRS = {"stock": 2, "floor": 1, "rollscope": 3, "mlflow": 1, "phoenix": 1}
 LABELS = {
-    "stock": "Stock verl, for scale",
+    "stock": "Stock verl against itself",
     "floor": "The floor",
     "rollscope": "rollscope",
     "mlflow": "verl + MLflow",
     "phoenix": "OpenTelemetry + Phoenix",
 }
+# Most jobs have one, and rollscope then searches every turn's ids for it.
+CREDENTIAL = {"BENCHMARK_API_KEY": "k-0123456789abcdef"}
 
 
 def measure(system, shape, model, scratch):
     directory, here = Path(tempfile.mkdtemp(dir=scratch)), Path(__file__).resolve().parent
     python = python_of("mlflow") if system == "mlflow" else sys.executable
-    env = os.environ | NO_TELEMETRY | {"PYTHONPATH": os.pathsep.join([str(here), str(here.parent / "tests")])}
-    command = [python, "-m", "recording.measure", system, *map(str, (*shape, ROUNDS[system])), model, directory]
+    env = os.environ | NO_TELEMETRY | CREDENTIAL | {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+    env["PYTHONPATH"] = os.pathsep.join([str(here), str(here.parent / "tests")])
+    arguments = [system, *astuple(shape), 2 * REPEATS * PAIRS[system], model, directory]
+    command = [python, "-m", "recording.measure", *map(str, arguments)]
     finished = subprocess.run(command, env=env, cwd=directory, capture_output=True, text=True)
     if finished.returncode:
         sys.exit(finished.stderr[-4000:])
     return json.loads((directory / "figures.json").read_text())
 
 
-def spread(values, scale):
-    middle, low, high = (scale * pick(values) for pick in (statistics.median, min, max))
-    return f"{middle:,.0f} ({low:,.0f} to {high:,.0f})"
+def repeats(rounds):
+    """The median of each repeat, in microseconds. In a pair of rounds, each side goes first once."""
+    pairs = [(first + second) / 2 for first, second in zip(rounds[::2], rounds[1::2], strict=True)]
+    return [1e6 * statistics.median(pairs[first::REPEATS]) for first in range(REPEATS)]
 
 
-def print_table(results):
-    print("| System | Caller, us a turn | In all, us a turn | KB a rollout | Peak MB | Worst stall, ms | Spans lost |")
-    print("|---|---|---|---|---|---|---|")
-    for system, figures in results.items():
-        memory = " + ".join(f"{size / 1e6:,.0f}" for size in (figures["memory"], figures["helper_memory"]) if size)
-        cells = [
-            LABELS[system],
-            spread(figures["caller"], 1e6),
-            spread(figures["all"], 1e6),
-            f"{figures['bytes'] / 1e3:,.1f}" if figures["bytes"] else "",
-            memory,
-            spread(figures["stall"], 1e3),
-            f"{figures['lost']:,} of {figures['sent']:,}" if figures["sent"] else "",
-        ]
-        print(f"| {' | '.join(cells)} |")
+def middle(rounds):
+    return statistics.median(repeats(rounds))
+
+
+def with_range(rounds):
+    return f"{middle(rounds):,.0f} ({min(repeats(rounds)):,.0f} to {max(repeats(rounds)):,.0f})"
+
+
+def print_row(system, figures):
+    caller = repeats(figures["caller"])
+    cells = [
+        LABELS[system],
+        f"{middle(figures['stock']):,.0f}",
+        with_range(figures["caller"]),
+        "" if system == "stock" else f"{(max(caller) - min(caller)) / abs(middle(figures['caller'])):.0%}",
+        with_range(figures["all"]),
+        f"{figures['bytes'] / 1e3:,.1f}" if figures["bytes"] else "",
+        " + ".join(f"{size / 1e6:,.0f}" for size in (figures["memory"], figures["helper_memory"]) if size),
+        f"{figures['lost']:,} of {figures['sent']:,}" if figures["sent"] else "",
+    ]
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def print_ratios(results):
-    def ratio(first, second, key):
-        values = [results[system][key] for system in (first, second)]
-        return (
-            f"{values[0] / values[1]:.1f}x"
-            if key == "bytes"
-            else f"{statistics.median(values[0]) / statistics.median(values[1]):.1f}x"
+    for shape in SHAPES:
+        ours, theirs, text = (
+            results.get(key) for key in ((shape, "rollscope"), (shape, "mlflow"), ("text", "rollscope"))
         )
-
-    if {"rollscope", "mlflow"} <= results.keys():
-        print("\n| Against verl + MLflow | Measured |\n|---|---|")
-        for label, key in (("CPU on the caller", "caller"), ("CPU in all, sealing included", "all"), ("disk", "bytes")):
-            print(f"| Less {label} | {ratio('mlflow', 'rollscope', key)} |")
-        print(f"| Records lost | {results['rollscope']['lost']} |")
-    if {"rollscope", "floor"} <= results.keys():
-        print(f"\nThe caller's cost is {ratio('rollscope', 'floor', 'caller')} the floor's.")
+        if ours and theirs:
+            caller, in_all = (middle(theirs[key]) / middle(ours[key]) for key in ("caller", "all"))
+            disk = theirs["bytes"] / ours["bytes"]
+            print(f"{shape}: MLflow takes {caller:.0f}x the caller's CPU, {in_all:.0f}x in all, {disk:.0f}x the disk.")
+        if ours and text and SHAPES[shape].extra != "none":
+            print(f"{shape}: {middle(ours['caller']) / middle(text['caller']):.2f}x a text turn's cost to the caller.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--systems", nargs="+", choices=LABELS, default=list(LABELS))
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    arguments = parser.parse_args()
+    arguments, results = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as scratch:
-        build_tokenizer(model := Path(scratch, "model"))
-        for rollouts, turns, result_tokens in map(SHAPES.get, arguments.shapes):
-            print(
-                f"\n{rollouts} rollouts of {turns} turns and {1000 + turns * (200 + result_tokens):,} tokens\n",
-                flush=True,
-            )
-            results = {
-                name: measure(name, (rollouts, turns, result_tokens), model, scratch) for name in arguments.systems
-            }
-            print_table(results)
-            print_ratios(results)
+        build_model(model := Path(scratch, "model"))
+        for name in arguments.shapes:
+            print(f"\n{name}: {SHAPES[name]}, in microseconds a turn\n")
+            print("| System | Stock verl | Caller | Spread | In all | KB a rollout | Peak MB | Spans lost |")
+            print("|---" * 8 + "|")
+            for system in arguments.systems:
+                if system == "rollscope" or name in PEERS_RUN:
+                    results[name, system] = measure(system, SHAPES[name], model, scratch)
+                    print_row(system, results[name, system])
+    print()
+    print_ratios(results)
 
 
 if __name__ == "__main__":

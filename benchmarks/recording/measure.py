@@ -1,6 +1,9 @@
 """Measures one system, in a process of its own, and writes the figures as JSON.
 
-python -m recording.measure SYSTEM ROLLOUTS TURNS RESULT_TOKENS ROUNDS MODEL DIRECTORY
+python -m recording.measure SYSTEM ROLLOUTS TURNS RESULT_TOKENS EXTRA ROUNDS MODEL DIRECTORY
+
+Stock verl and the system run the same step at the same time, on one event loop, and each callback's CPU time goes to
+its side. The two take turns every few milliseconds, so whatever slows the machine slows both.
 """
 
 import asyncio
@@ -10,72 +13,103 @@ import json
 import logging
 import resource
 import sys
+import threading
 import time
+from collections import Counter
+from contextvars import ContextVar, copy_context
 from pathlib import Path
 
 from recording.systems import SYSTEMS, Floor, Stock, cpu_seconds
 from recording.workload import Script, Shape
 
+_side = ContextVar("side", default=None)
+
 
 @contextlib.contextmanager
-def longest_callback():
-    """How long any one rollout holds the event loop, in seconds of wall time."""
-    run, main, longest = asyncio.Handle._run, asyncio.current_task(), [0.0]
+def seconds_by_side():
+    """A garbage collection walks the objects of both sides, so that time is shared out by how many each sets off."""
+    run, seconds, collections, collecting = asyncio.Handle._run, Counter(), Counter(), [0.0, 0.0]
 
     def timed(handle):
-        is_rollout = getattr(handle._callback, "__self__", None) is not main
-        started = time.perf_counter()
-        run(handle)
-        if is_rollout:
-            longest[0] = max(longest[0], time.perf_counter() - started)
+        if (side := handle._context.get(_side)) is None:
+            run(handle)
+            return
+        with side.switched_on():
+            started = time.thread_time() - collecting[1]
+            run(handle)
+            seconds[side] += time.thread_time() - collecting[1] - started
+
+    def on_collection(phase, _):
+        if threading.current_thread() is threading.main_thread():
+            if phase == "start":
+                collecting[0] = time.thread_time()
+                collections[_side.get()] += 1
+            else:
+                collecting[1] += time.thread_time() - collecting[0]
 
     asyncio.Handle._run = timed
-    yield longest
+    gc.callbacks.append(on_collection)
+    yield seconds
+    gc.callbacks.remove(on_collection)
     asyncio.Handle._run = run
+    for side, count in collections.items():
+        seconds[side] += collecting[1] * count / collections.total()
 
 
-async def run_step(system, script, step, spans_by_then):
-    batch = script.begin(step)
+def background_seconds():
+    """Of this process's threads, apart from the event loop's and those in which verl tokenises."""
+    ours = [t for t in threading.enumerate() if t is threading.main_thread() or t.name.startswith("asyncio_")]
+    return time.process_time() - sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in ours)
+
+
+async def run_round(stock, system, shape, model, step, spans_by_then):
+    steps = []
+    for side in (stock, system) if step % 2 else (system, stock):
+        context, script = copy_context(), Script(shape, model, step)
+        context.run(_side.set, side)
+        context.run(Script.current.set, script)
+        steps.append((side.worker.generate_sequences(script.batch(step)), context))
     gc.collect()
-    gc.freeze()  # The script's millions of ints are no part of what is measured.
-    caller, process = time.thread_time(), time.process_time()
-    with system.switched_on(), longest_callback() as stall:
-        await system.worker.generate_sequences(batch)
-    caller, settling = time.thread_time() - caller, time.thread_time()
-    system.settle(spans_by_then)
-    waiting = time.thread_time() - settling if system.helper else 0.0  # our own polling
+    gc.freeze()  # The scripts' ints are no part of what is measured.
+    background = background_seconds()
+    with seconds_by_side() as seconds:
+        await asyncio.gather(*(asyncio.create_task(work, context=context) for work, context in steps))
+    settling = threading.Thread(target=system.settle, args=[spans_by_then])  # so that what it does is counted
+    if system.polls_to_settle:
+        settling.run()
+    else:
+        settling.start()
+        settling.join()
     gc.unfreeze()
-    return {"caller": caller, "process": time.process_time() - process - waiting, "stall": stall[0]}
+    return seconds[stock], seconds[system] - seconds[stock], background_seconds() - background
 
 
 async def measure(name, shape, rounds, model, directory):
-    """Each round is a step of stock verl and the same step with the system. Start-up is left out for all."""
+    """Start-up and the first round are left out for all."""
     system, stock = SYSTEMS[name](shape, model, directory / name), Stock(shape, model, directory / "baseline")
-    per_rollout = system.spans_per_rollout + shape.turns * system.spans_per_turn
+    spans = shape.rollouts * (system.spans_per_rollout + shape.turns * system.spans_per_turn)
+    empty_bytes, helper_before = system.stored_bytes(), 0
     try:
-        warm_up = Script(Shape(8, shape.turns, shape.result_tokens), 0)
-        for warming in (stock, system):
-            await run_step(warming, warm_up, 0, 8 * per_rollout)
-        bytes_before, helper_before = system.stored_bytes(), cpu_seconds(system.helper) if system.helper else 0
-        pairs = []
+        await run_round(stock, system, shape, model, 0, spans)
+        helper_before = cpu_seconds(system.helper) if system.helper else 0
+        measured = []
         for step in range(1, rounds + 1):
-            script, floor_before = Script(shape, step), getattr(getattr(system, "server", None), "seconds", 0)
-            without = await run_step(stock, script, step, 0)
-            with_it = await run_step(system, script, step, (8 + step * shape.rollouts) * per_rollout)
-            added = {key: with_it[key] - without[key] for key in ("caller", "process")}
-            if isinstance(system, Floor):
-                added = dict.fromkeys(added, system.server.seconds - floor_before)
-            pairs.append((with_it if name == "stock" else added) | {"stall": with_it["stall"]})
+            floor_before = system.server.seconds if isinstance(system, Floor) else None
+            baseline, caller, background = await run_round(stock, system, shape, model, step, (step + 1) * spans)
+            measured.append(
+                (baseline, caller if floor_before is None else system.server.seconds - floor_before, background)
+            )
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         helper_peak = _peak_memory(system.helper.pid) if system.helper else 0
     finally:
         helper_seconds = (system.close() or helper_before) - helper_before
-    turns, sent = shape.rollouts * shape.turns, (8 + rounds * shape.rollouts) * per_rollout
+    turns, sent = shape.rollouts * shape.turns, (rounds + 1) * spans
     return {
-        "caller": [pair["caller"] / turns for pair in pairs],
-        "all": [(pair["process"] + helper_seconds / rounds) / turns for pair in pairs],
-        "stall": [pair["stall"] for pair in pairs],
-        "bytes": (system.stored_bytes() - bytes_before) / (rounds * shape.rollouts),
+        "stock": [baseline / turns for baseline, _, _ in measured],
+        "caller": [caller / turns for _, caller, _ in measured],
+        "all": [(caller + background + helper_seconds / rounds) / turns for _, caller, background in measured],
+        "helper": helper_seconds / rounds / turns,
+        "bytes": (system.stored_bytes() - empty_bytes) / ((rounds + 1) * shape.rollouts),
         "memory": peak,
         "helper_memory": helper_peak,
         "sent": sent,
@@ -88,8 +122,8 @@ def _peak_memory(pid):
 
 
 if __name__ == "__main__":
-    name, *numbers, model, directory = sys.argv[1:]
-    *shape, rounds = map(int, numbers)
+    name, rollouts, turns, result_tokens, extra, rounds, model, directory = sys.argv[1:]
     logging.disable(logging.WARNING)
-    figures = asyncio.run(measure(name, Shape(*shape), rounds, Path(model), Path(directory)))
+    shape = Shape(int(rollouts), int(turns), int(result_tokens), extra)
+    figures = asyncio.run(measure(name, shape, int(rounds), Path(model), Path(directory)))
     Path(directory, "figures.json").write_text(json.dumps(figures))

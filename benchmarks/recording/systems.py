@@ -25,13 +25,14 @@ class Stock:
 
     spans_per_turn = spans_per_rollout = 0
     helper: psutil.Process | None = None  # a process that works for it
+    polls_to_settle = False  # That polling is the benchmark's own cost.
 
     def __init__(self, shape, model, directory):
         self.directory = directory
         self.worker = self.build(shape, model)
 
     def build(self, shape, model):
-        return AgentLoopWorker(config_for(shape, model, self.directory), Server(model))
+        return AgentLoopWorker(config_for(shape, model, self.directory), Server())
 
     def switched_on(self):
         return contextlib.nullcontext()
@@ -55,7 +56,7 @@ class Rollscope(Stock):
     def build(self, shape, model):
         from rollscope.integrations.verl import TracedAgentLoopWorker
 
-        worker = TracedAgentLoopWorker(config_for(shape, model, self.directory), Server(model))
+        worker = TracedAgentLoopWorker(config_for(shape, model, self.directory), Server())
         self.recorder = worker.recorder
         assert self.recorder.flush()
         (status,) = self.recorder.directory.glob("writers/*.json")
@@ -63,7 +64,7 @@ class Rollscope(Stock):
         return worker
 
     def settle(self, spans):
-        assert self.recorder.flush()
+        assert self.recorder.flush(600)
 
     def close(self):
         self.recorder.close(timeout=0)
@@ -157,6 +158,7 @@ class Phoenix(_InSqlite):
     """Spans written by hand, with only each turn's new tokens, through the SDK's batch exporter to a Phoenix server."""
 
     spans_per_turn, spans_per_rollout, database = 2, 1, "phoenix.db"
+    polls_to_settle = True
     # Its gRPC listener cannot be bound to loopback, and is not needed.
     SERVE = """
 import sys
@@ -176,7 +178,7 @@ main()"""
         exporter = OTLPSpanExporter(f"{self._serve()}/v1/traces", timeout=300)
         self.provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=100_000))
         _tracer = self.provider.get_tracer("benchmark")
-        return AgentLoopWorker(config, _OtelServer(model))
+        return AgentLoopWorker(config, _OtelServer())
 
     def _serve(self):
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -221,7 +223,7 @@ class Floor(Stock):
     """Two bare spans and one write of a turn's worth of data. Too small to show in a difference, it times itself."""
 
     def build(self, shape, model):
-        config, self.server = config_for(shape, model, self.directory), _FloorServer(model)
+        config, self.server = config_for(shape, model, self.directory), _FloorServer()
         self.server.tracer, self.server.seconds = TracerProvider().get_tracer("floor"), 0.0
         self.server.rest = list(range(shape.result_tokens)), "x" * 2048
         self.server.file = os.open(self.directory / "floor.bin", os.O_WRONLY | os.O_CREAT)

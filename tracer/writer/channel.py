@@ -8,6 +8,7 @@ import socket
 import subprocess
 import threading
 import time
+import weakref
 from collections import deque
 
 import msgspec
@@ -96,7 +97,9 @@ class Channel:
             if self._closed or self._read_replies(0):
                 return False
             self._losses.add("the process that writes the journal was killed, perhaps with records in hand")
+            ended = self._link
             self._start_writer()
+            ended.close()
             return True
         finally:
             self._reply_lock.release()
@@ -122,9 +125,10 @@ class Channel:
                 return
             self._closed = True
         self._outbox.close()
-        with self._reply_lock:
-            while (remaining := deadline - time.monotonic()) > 0 and self._read_replies(remaining):
-                pass
+        if timeout > 0:  # A finalizer passes 0, and may have interrupted a flush in this very thread.
+            with self._reply_lock:
+                while (remaining := deadline - time.monotonic()) > 0 and self._read_replies(remaining):
+                    pass
 
     def abandon(self) -> None:
         """Let go in a forked child, whose records would cut into its parent's. From now on they are only counted."""
@@ -171,6 +175,7 @@ class Channel:
             )
         messages.send(ours, msgspec.structs.replace(self._assignment, secrets=secrets.known()))
         self._link = ours
+        weakref.finalize(self, ours.close).atexit = False
 
     def _send_message(self, message: Message | None, data: bytes) -> None:
         """Runs in the outbox's thread. What a killed writer process did not take goes to the next one."""

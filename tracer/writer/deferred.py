@@ -35,18 +35,16 @@ class Deferred:
     def finish(self, timeout: float) -> bool:
         """Run what waits now, in this thread. Returns False if that took longer than `timeout`."""
         deadline = time.monotonic() + timeout
-        for _ in range(len(self._waiting)):
+        for _ in range(len(self._waiting) + 1):  # One more, to wait for what the other thread has in hand.
             if not self._running.acquire(timeout=min(max(0, deadline - time.monotonic()), threading.TIMEOUT_MAX)):
                 return False
             try:
+                if self._waiting and time.monotonic() > deadline:
+                    return False
                 self._run_next()
             finally:
                 self._running.release()
-            if time.monotonic() > deadline:
-                break
-        else:
-            return True
-        return not self._waiting
+        return True
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -66,7 +64,6 @@ class Deferred:
         if self._waiting:
             try:
                 with self._losses.guard("what became of a turn"):
-                    self._waiting[0]()  # It counts as waiting until it is done.
+                    self._waiting.popleft()()
             finally:
-                self._waiting.popleft()
                 self._report(len(self._waiting))

@@ -8,10 +8,11 @@ only its own offsets, so they need no lock.
 import mmap
 import os
 import tempfile
+import weakref
 from enum import IntEnum
 from typing import BinaryIO, Self
 
-# About 15,000 turns. Only the pages that a backlog has reached take up memory.
+# About 14,000 turns. Only the pages that a backlog has reached take up memory.
 RING_BYTES = 128 << 20
 _HEADER_BYTES = 4096
 # Offsets count from the start of the stream. The byte at `_ORIGIN` is at the start of the ring.
@@ -40,6 +41,7 @@ _REASONS = {
 class Ring:
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
+        weakref.finalize(self, file.close).atexit = False
         memory = memoryview(mmap.mmap(file.fileno(), 0))
         self._header, self._data = memory[:_HEADER_BYTES].cast("Q"), memory[_HEADER_BYTES:]
         self.size = len(self._data)
