@@ -36,18 +36,18 @@ class Phase(Operation[PhaseRow]):
     ranks: tuple[RankGroup, ...] = ()
     progressed_at: float | None = None
 
-    def start(self, name: str, attributes: dict[str, Any], parent: trace.Span | None = None) -> None:
+    def start(self, name: str, attributes: dict[str, Any], parent: Operation[Any] | trace.Span | None = None) -> None:
         self.awaits_rollouts = bool(_NAMES_ROLLOUTS(name)) and not _NAMES_OTHER_WORK(name)
         if (outer := current_phase()) and outer.recorder is self.recorder and name != PAUSE_PHASE:
             parent = parent or outer._as_parent(self.row.step)
         super().start(name, attributes, parent)
 
-    def _as_parent(self, step: int | None) -> trace.Span:
+    def _as_parent(self, step: int | None) -> Operation[Any] | trace.Span:
         """Below the job's phase each step has a trace of its own, as no viewer could open one of the whole job."""
         if self.row.name != JOB_PHASE:
-            return self.span
-        own = self.span.get_span_context()
-        return trace.NonRecordingSpan(trace.SpanContext(own.trace_id ^ ((step or 0) + 1) % 2**64, own.span_id, False))
+            return self
+        trace_id, span_id = int(self.row.trajectory_id or "0", 16), int(self.row.span_id or "0", 16)
+        return trace.NonRecordingSpan(trace.SpanContext(trace_id ^ ((step or 0) + 1) % 2**64, span_id, False))
 
     def __enter__(self) -> Self:
         self._outer = _current.get()

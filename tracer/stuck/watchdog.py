@@ -124,7 +124,7 @@ class Watchdog:
         activity = Activity(index, operation.server, operation.progress, is_queued, queued_seconds)
         activity.waiting_since = since if progressed_at or is_rollout else None
         if operation.progress and isinstance(operation, Turn):
-            aborts = [event for event in getattr(operation.span, "events", ()) if event.name == ABORT_EVENT]
+            aborts = [event for event in getattr(operation.sdk_span, "events", ()) if event.name == ABORT_EVENT]
             activity.aborted_at = aborts[-1].timestamp / 1e9 if aborts else None
         return activity
 

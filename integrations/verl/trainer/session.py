@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from verl.utils.ray_utils import auto_await
+
 from rollscope.integrations.verl.trainer.rank_monitor import RankMonitor
 from rollscope.tracer import Recorder
 from rollscope.tracer.phases import PAUSE_PHASE, Phase
@@ -70,7 +72,11 @@ def current_session() -> Session | None:
 
 def wrap(owner: Any, name: str, hook: Hook) -> bool:
     """Put `hook` around a module's function or a class's method. Returns False if there is none of that name."""
-    original = getattr(owner, name, None)
+    original: Any = getattr(owner, name, None)
+    # `auto_await` looks at its caller to decide whether to block, so it has to stay outermost.
+    awaits_itself = getattr(getattr(original, "__code__", None), "co_qualname", "").startswith("auto_await.")
+    if awaits_itself:
+        original = original.__wrapped__
     if original is None or getattr(original, "rollscope_hook", None) == (original, hook):
         return original is not None
 
@@ -83,7 +89,7 @@ def wrap(owner: Any, name: str, hook: Hook) -> bool:
 
     wrapped: Any = functools.wraps(original)(awaited if inspect.iscoroutinefunction(original) else hooked)
     wrapped.rollscope_hook = wrapped, hook  # A flag would be copied by somebody else's `wraps`.
-    setattr(owner, name, wrapped)
+    setattr(owner, name, auto_await(wrapped) if awaits_itself else wrapped)
     return True
 
 

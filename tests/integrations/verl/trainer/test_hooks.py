@@ -128,8 +128,15 @@ def test_generation_is_paused_from_an_abort_until_the_servers_resume(recorder, r
         servers.resume_generation_replicas()
         assert tuples(run, "SELECT status FROM phases WHERE name = 'generation_paused'") == [("ok",)]
 
-    trainer_hooks.install(recorder)
+    async def as_verl_awaits_them():
+        await servers.abort_replicas()
+        await servers.resume_generation_replicas()
+
+    for _ in range(2):
+        trainer_hooks.install(recorder)
     Trainer(sync_weights).fit()
+    asyncio.run(as_verl_awaits_them())
+    assert tuples(run, "SELECT status FROM phases WHERE name = 'generation_paused'") == [("ok",)] * 2
 
 
 def test_each_discarded_rollout_gets_the_reason_of_the_replay_buffer(recorder, run, monkeypatch):
