@@ -63,6 +63,7 @@ def loop_clock() -> LoopClock:
 async def running_timeout(seconds: float) -> AsyncIterator[None]:
     """Like `asyncio.timeout`, on the loop's own clock."""
     loop, clock = asyncio.get_running_loop(), loop_clock()
+    timer: asyncio.TimerHandle
 
     def expire_if_due() -> None:
         nonlocal timer

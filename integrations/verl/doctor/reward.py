@@ -101,7 +101,7 @@ class _Trial:
         ids |= {"attention_mask": [1] * len(prompt + reply), "position_ids": list(range(len(prompt + reply)))}
         row = copy.deepcopy(row)
         extra_info = row.get("extra_info") or {}
-        columns = row | {
+        columns: dict[str, Any] = row | {
             "raw_prompt": row.get(self._config.data.prompt_key),
             "extra_info": extra_info,
             "index": 0,

@@ -30,7 +30,7 @@ class WholeToolSchema(OpenAIFunctionToolSchema):
         """Show the fullest form of the schema that `renders` accepts. Returns whether that is a simpler one."""
         self._shown = self._whole
         self._shown = fitted(self.model_dump(exclude_unset=True, exclude_none=True), renders)["function"]["parameters"]
-        return self._shown != self._whole
+        return bool(self._shown != self._whole)
 
 
 def fitted(tool: dict[str, Any], renders: Callable[[dict[str, Any]], bool]) -> dict[str, Any]:
@@ -38,7 +38,9 @@ def fitted(tool: dict[str, Any], renders: Callable[[dict[str, Any]], bool]) -> d
     if renders(tool):
         return tool
     described = _with_defaults_in_words(tool["function"].get("parameters") or {})
-    forms = (tool | {"function": tool["function"] | {"parameters": form}} for form in (described, _plain(described)))
+    forms: list[dict[str, Any]] = [
+        tool | {"function": tool["function"] | {"parameters": form}} for form in (described, _plain(described))
+    ]
     return next(filter(renders, forms), tool)
 
 
