@@ -1,6 +1,7 @@
 """Photographs the dashboard for the manual: `make screenshots`.
 
-It runs the demo, to catch its stuck call. Given the directory of a finished demo, it takes only the other pictures.
+The pictures are of the recorded demo, or of the runs in a directory that is given. Without one it also trains the demo
+for a step, to catch its stuck call.
 """
 
 import signal
@@ -17,8 +18,8 @@ from support.browser import dashboard, go, open_page
 from support.runs import eventually, rows
 
 IMAGES = Path(__file__).parent.parent / "docs" / "images"
+DEMO = (sys.executable, "-m", "rollscope.cli", "demo")
 TRAINING_PATIENCE = 900
-STEPS = 6
 # A stack names the folders of the machine that it was taken on.
 HIDE_PATHS = r"""() => {
     const texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
@@ -27,8 +28,11 @@ HIDE_PATHS = r"""() => {
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch, open_page(viewport={"width": 1280, "height": 800}) as page:
-        runs = sys.argv[1] if sys.argv[1:] else train(scratch, page)
+    with tempfile.TemporaryDirectory() as scratch, open_page(viewport={"width": 1280, "height": 860}) as page:
+        runs = sys.argv[1] if sys.argv[1:] else f"{scratch}/recorded"
+        if not sys.argv[1:]:
+            subprocess.run([*DEMO, "--recorded", "--no-ui", "--dir", runs], check=True)
+            photograph_stall(f"{scratch}/live", page)
         with dashboard(runs) as url:
             page.goto(url)
             for name, (address, selector) in tour(runs).items():
@@ -37,22 +41,17 @@ def main() -> None:
                 photograph(page, name)
 
 
-def train(runs: str, page) -> str:
+def photograph_stall(runs: str, page) -> None:
     port = free_port()
-    options = ["--dir", runs, "--port", str(port), "--steps", str(STEPS)]
-    demo = subprocess.Popen(
-        [sys.executable, "-m", "rollscope.cli", "demo", *options], stdout=subprocess.PIPE, text=True
-    )
+    demo = subprocess.Popen([*DEMO, "--dir", runs, "--port", str(port), "--steps", "1"])
     try:
         eventually(lambda: is_listening(port))
         page.goto(f"http://127.0.0.1:{port}")
         expect(page.locator(".stuck")).to_be_visible(timeout=TRAINING_PATIENCE * 1000)
         photograph(page, "live")
-        next(line for line in demo.stdout if "Training has finished" in line)
     finally:
         demo.send_signal(signal.SIGINT)
         demo.wait()
-    return runs
 
 
 def tour(runs: str) -> dict[str, tuple[str, str]]:
@@ -64,13 +63,14 @@ def tour(runs: str) -> dict[str, tuple[str, str]]:
     )
     name, step = f"trajectory={rollout['trajectory_id']}", f"step={rollout['step']}"
     return {
-        "overview": ("", ".js-plotly-plot"),
+        "overview": ("", "body:has([key=first-item]) .js-plotly-plot"),
+        "explain": ("explain", ".story .js-plotly-plot"),
         "step": ("step?step=1", ".lanes"),
         "group": (f"groups?{step}&group={rollout['group_id']}", ".compare"),
         "replay": (f"replay?{name}&turn={rollout['turn']}", ".diff"),
         "tokens": (f"tokens?{name}&sequence=0&colour=origin&token=55", ".chosen"),
-        "rollouts": (f"rollouts?text=made+it&selected={rollout['trajectory_id']}", "mark"),
-        "tools": ("tools", ".js-plotly-plot"),
+        "rollouts": ("rollouts?text=reached+the&role=assistant", "body:has(mark) .js-plotly-plot"),
+        "tools": ("tools", ".js-plotly-plot:has-text('Error rate')"),
     }
 
 

@@ -62,8 +62,11 @@ class Player {
 
   reveal(turn) {
     turn.scrollIntoView({ block: "start" });
-    const match = turn.querySelector("mark");
-    if (match?.getBoundingClientRect().bottom > innerHeight) match.scrollIntoView({ block: "center" });
+    // A search counts a tool's result to the turn that read it, and the page shows it under the turn that called.
+    const results = `.turn[data-turn="${turn.dataset.parent}"] [data-role=tool] mark`;
+    const match = (!this.scrolledTo && document.querySelector(results)) || turn.querySelector("mark");
+    const { top = 0, bottom = 0 } = match?.getBoundingClientRect() ?? {};
+    if (top < turn.getBoundingClientRect().top || bottom > innerHeight) match?.scrollIntoView({ block: "center" });
   }
 
   setPlaying(isPlaying) {

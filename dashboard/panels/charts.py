@@ -161,6 +161,7 @@ def _trace(line: Series, is_stacked: bool) -> dict[str, Any]:
     return trace | {
         "type": "scatter",
         "mode": "lines+markers" if len(line.steps) <= MARKERS_UP_TO else "lines",
+        "cliponaxis": False,
         "line": {"color": line.colour, "width": 2, "dash": "dot" if line.is_dotted else "solid"},
     }
 

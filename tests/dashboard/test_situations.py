@@ -369,8 +369,8 @@ def test_a_search_is_charted_and_its_hit_opens_unfolded(page, site):
     page.goto(f"{site.url}/rollouts?run=other/reading&text=test_3[0]&regex=yes&role=tool")
     eventually(lambda: [4, 1] in map(list, zip(*points(page, "matching message")[0], strict=True)))
     page.locator(".excerpt").click()
-    expect(page.locator(".turn[data-current] mark").first).to_have_text("test_30")
-    expect(page.locator(".turn[data-current] mark").first).to_be_in_viewport()
+    expect(page.locator(".turn mark").first).to_have_text("test_30")
+    expect(page.locator(".turn mark").first).to_be_in_viewport()
     go(page, "rollouts?run=other/reading&text=(&regex=yes")
     expect(page.get_by_text("That search cannot be used")).to_be_visible()
 

@@ -34,7 +34,7 @@ class Conversation:
     findings: list[Finding]
     opened: int | None  # the turn whose whole prompt was asked for
     highlight: Highlight | None = None
-    current: int | None = None  # the turn that the URL names, whose results are read whole
+    current: int | None = None  # the turn that the URL names, around which results are read whole
 
     def draw(self) -> Element:
         replay, turns = self.replay, {turn.turn for turn in self.replay.turns}
@@ -70,6 +70,7 @@ class Conversation:
             self._reply(turn),
             map(self._call, replay.calls_of(turn.turn)),
             data_turn=turn.turn,
+            data_parent=turn.parent_turn,
             data_nested=depth > 0,
             style=f"--depth:{min(depth, MAX_INDENT)}" if depth else None,
             key=turn.turn,
@@ -172,7 +173,9 @@ class Conversation:
         def side(title: str, text: str, tone: str | None = None) -> Element:
             return el("", el("h3", title, data_tone=tone), self._text(text, HALF_WIDTH))
 
-        limit = None if call.turn == self.current else RESULT_CHARACTERS // len(self.replay.calls)
+        current = self.replay.turn_at(self.current)
+        is_at_hand = current is not None and call.turn in (current.turn, current.parent_turn)
+        limit = None if is_at_hand else RESULT_CHARACTERS // len(self.replay.calls)
         result = result_text(call, "result", limit)
         if result is not None and call.is_shown_whole:
             return [el("h3", "Returned, and shown to the model"), self._text(result)]
