@@ -50,9 +50,11 @@ def short_id(identifier: str | None) -> str:
     return identifier[:8] if is_random else identifier
 
 
-def first_line(text: str) -> str:
-    """Without a terminal's escape sequences."""
-    return markup.plain(markup.pieces(text.lstrip().partition("\n")[0][:400]))
+def gist(error: str) -> str:
+    """The first line of an error, or the last of a traceback, without a terminal's escape sequences."""
+    first = error.lstrip().partition("\n")[0]
+    line = error.rstrip().rpartition("\n")[2] if "Traceback (" in first else first
+    return markup.plain(markup.pieces(line[:400]))
 
 
 def elide(text: str, length: int) -> str:

@@ -59,7 +59,7 @@ def show() -> None:
     )
     with curves:
         by_label = where.label and labels.curves(runs, where.label, where.label_value)
-        elements.draw("matches", sought and text_search.curves(runs, sought), by_label)
+        elements.draw("matches", sought is not None and text_search.curves(runs, sought), by_label)
 
 
 def _delay_filter(where: RolloutFilter) -> Element | None:

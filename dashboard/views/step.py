@@ -35,8 +35,8 @@ def show() -> None:
         health.damage(store, run, step.step),
         _crash(phases),
         _figures(store, run, step, timeline),
-        wait and components.notice("quiet", wait.sentence),
-        timeline and _time(run, step, timeline),
+        wait is not None and components.notice("quiet", wait.sentence),
+        timeline is not None and _time(run, step, timeline),
         lanes.draw(timeline, phases) if timeline or phases else el("p.muted", "This step's times are not on record."),
         _groups(store, run, step),
     )
@@ -47,7 +47,7 @@ def show() -> None:
 def _crash(phases: list[PhaseSpan]) -> Content:
     """An error passes through every enclosing phase, so only the innermost is shown."""
     failed = max((phase for phase in phases if phase.error), key=lambda phase: phase.depth, default=None)
-    return failed and components.section(
+    return failed is not None and components.section(
         f"The trainer failed: {failed.title}", components.failure(failed.error, failed.traceback)
     )
 

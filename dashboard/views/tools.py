@@ -36,7 +36,7 @@ def show() -> None:
     with selection.header(store, run, ("Tools", None)):
         runs = selection.overlay_box(store, run)
         names = sorted({row.tool for row in stats.rows if row.tool})
-        tool = url_state.compact_select("Tool", "tool", names, "Every tool", 170, resets=tool_errors.PARAMETERS)
+        tool = url_state.compact_select("Tool", "tool", names, "Every tool", 170, resets=["error"])
         step = selection.step_box(store, run)
 
     reading = components.progress_note(len(stats.by_step), stats.total_steps)

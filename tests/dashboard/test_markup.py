@@ -66,6 +66,11 @@ def test_code_in_json_is_unescaped_and_other_values_stay_as_written():
         assert text_of(components.structured(other)) == other
 
 
+def test_the_gist_of_an_error():
+    assert formatting.gist("\x1b[31mExit code 1\x1b[0m\nA long log") == "Exit code 1"
+    assert formatting.gist("Traceback (most recent call last):\n  File x\nKeyError: 'acc'\n") == "KeyError: 'acc'"
+
+
 @pytest.mark.parametrize(
     ("names", "short"),
     [

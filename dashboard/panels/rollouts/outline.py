@@ -69,7 +69,7 @@ def _line(entry: _Entry) -> Element:
         ".entry",
         el("a.nowrap", "Rollout" if entry.turn is None else f"Turn {entry.turn}", href=entry.address),
         entry.badge,
-        el("span.clipped", el("strong", entry.subject), " ", el("span.muted", formatting.first_line(entry.detail))),
+        el("span.clipped", el("strong", entry.subject), " ", el("span.muted", formatting.gist(entry.detail))),
         data_href=entry.address,
     )
 

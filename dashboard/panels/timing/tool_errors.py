@@ -8,7 +8,6 @@ from rollscope.queries import Store
 from rollscope.queries.reports.tools import ErrorGroup, FailedCall, calls_of_error
 
 NO_TOOL = "(malformed or unknown)"
-PARAMETERS = ("error",)
 SHOWN_ERRORS = 30
 PAGE_SIZE = 50
 
@@ -65,7 +64,7 @@ def opened(store: Store, run: str, groups: list[ErrorGroup]) -> Element | None:
 
 
 def _message(group: ErrorGroup) -> str:
-    return formatting.first_line(group.examples[0]["error"] or "") or "(no message)"
+    return formatting.gist(group.examples[0]["error"] or "") or "(no message)"
 
 
 def _name(group: ErrorGroup) -> str:

@@ -3,8 +3,8 @@ SELECT
     coalesce((attributes ->> '$."rollscope.queue_seconds"')::DOUBLE, 0) AS queued, coalesce(context, 0) AS context
 FROM (
     SELECT trajectory_id, span_id, turn, tool, status, started_at, ended_at, attributes, 'tool' AS phase FROM stored.tool_calls
-    UNION ALL BY NAME SELECT trajectory_id, span_id, turn, status, started_at, ended_at, 'generating' AS phase FROM stored.turns
-    UNION ALL BY NAME SELECT trajectory_id, span_id, status, started_at, ended_at, 'reward' AS phase FROM stored.rewards
+    UNION ALL BY NAME SELECT trajectory_id, span_id, turn, status, started_at, ended_at, attributes, 'generating' AS phase FROM stored.turns
+    UNION ALL BY NAME SELECT trajectory_id, span_id, status, started_at, ended_at, attributes, 'reward' AS phase FROM stored.rewards
 )
 LEFT JOIN (SELECT trajectory_id, turn, max(context) AS context FROM stored.turns GROUP BY ALL) USING (trajectory_id, turn)
 WHERE started_at IS NOT NULL
