@@ -5,17 +5,16 @@ import re
 import shutil
 import time
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 from playwright.sync_api import expect
 
 from rollscope.dashboard.panels.navigation import SECTIONS
 from rollscope.tracer import Recorder
-from support.browser import choose, dashboard, go, navigate
+from support.browser import chart, choose, dashboard, go, navigate, points
 from support.episodes import OPEN_REPLY, TOKENIZER, Episode, ids, message
 from support.runs import eventually
-from support.showcase import FAILED_TURN, coding_rollout, hear, tool_that_breaks
+from support.showcase import FAILED_TURN, coding_rollout, hear, set_clock, tool_that_breaks
 
 SEEDS = [f"sweep/qwen2.5-7b_grpo_search_lr1e-6_batch512_seed{seed}" for seed in (1, 2, 3)]
 SCROLL = "document.querySelector('[data-testid=stMain]').scrollTop"
@@ -51,9 +50,8 @@ def record_advantages(recorder):
 
 
 def record_polling(recorder):
-    clock = SimpleNamespace(now=0)
-    with mock.patch("opentelemetry.sdk.trace.time_ns", side_effect=lambda: clock.now * 10**9):
-        start = int(time.time()) - 100
+    start = time.time() - 100
+    with set_clock(start) as clock:
         for number in range(40):
             clock.now = start
             with recorder.trajectory("agent", step=3) as trajectory:
@@ -115,14 +113,6 @@ def site(tmp_path_factory):
         Recorder(site.directory / "live" / name).close()
     with dashboard(site.directory) as site.url:
         yield site
-
-
-def chart(page, title):
-    return page.locator(".js-plotly-plot", has_text=title).first
-
-
-def points(page, title):
-    return chart(page, title).evaluate("plot => plot.data.map(line => [line.x, line.y])")
 
 
 def test_three_runs_are_on_every_chart_and_stay_chosen(page, site):

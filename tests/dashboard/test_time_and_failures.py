@@ -53,7 +53,7 @@ def test_a_killed_workers_step_lasts_until_its_last_heartbeat(run):
         from rollscope.tracer import Recorder
 
         recorder, start = Recorder(sys.argv[1]), time.time_ns() - 44 * 10**9
-        with mock.patch("opentelemetry.sdk.trace.time_ns", lambda: start):
+        with mock.patch("time.time_ns", lambda: start), mock.patch("opentelemetry.sdk.trace.time_ns", lambda: start):
             for _ in range(4):
                 recorder.trajectory("agent", step=1).end()
             recorder.trajectory("agent", step=1).tool_call("search", {})

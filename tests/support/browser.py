@@ -88,6 +88,14 @@ def choose(page, label, option):
     page.get_by_role("option", name=option, exact=True).click()
 
 
+def chart(page, title):
+    return page.locator(".js-plotly-plot", has_text=title).first
+
+
+def points(page, title):
+    return chart(page, title).evaluate("plot => plot.data.map(line => [line.x, line.y])")
+
+
 def click_point(page, chart, *, step):
     """Click the training curve's point, with the mouse, in a chart whose steps count from 1."""
     point = page.locator(".js-plotly-plot", has_text=chart).locator(".trace").first.locator(".point").nth(step - 1)

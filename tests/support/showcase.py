@@ -1,6 +1,9 @@
 """Runs with the situations that the dashboard's pages have to get right."""
 
 import json
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
 
 from support.episodes import OPEN_REPLY, Episode, ids, message
 
@@ -11,6 +14,18 @@ TEST_LOG = (
     + "\x1b[1;31mZeroDivisionError\x1b[0m: division by zero\n"
 )
 FAILED_TURN = 57
+
+
+@contextmanager
+def set_clock(now):
+    """Spans take their times from the `now` of what this yields, in seconds."""
+    clock = SimpleNamespace(now=now)
+
+    def time_ns():
+        return round(clock.now * 1e6) * 1000
+
+    with mock.patch("time.time_ns", time_ns), mock.patch("opentelemetry.sdk.trace.time_ns", time_ns):
+        yield clock
 
 
 def coding_rollout(recorder, turns=80, **identity):
