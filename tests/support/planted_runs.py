@@ -104,8 +104,8 @@ class PlantedRun:
     def __init__(self, cause, seed, wordings=TUNING, **settings):
         rng = self._rng = random.Random(f"{cause} {seed}")
         self.cause, self.words = cause, rng.choice(wordings)
-        self.steps, self.groups, self.size = rng.randint(40, 80), rng.choice((8, 8, 12)), rng.choice((4, 8))
-        self.reply_words, self.extra_calls = 14, 0
+        self.steps, self.groups, self.size = rng.randint(30, 70), rng.choice((6, 8, 12)), rng.choice((4, 4, 8))
+        self.reply_words, self.extra_calls, self.vocabulary = 14, 0, rng.choice((60, 3000))
         self.text = rng.choice(("tokenizer", "tokenizer", "text"))  # or "ids", for a run without a tokenizer
         self.has_advantages, self.has_metrics = rng.random() < 0.5, cause in _NEED_METRICS or rng.random() < 0.5
         self.has_validation = cause == "overfitting" or rng.random() < 0.5
@@ -118,7 +118,7 @@ class PlantedRun:
 
         self._gain, self._habit_growth = rng.uniform(1.2, 2.5), rng.uniform(-0.5, 0.5)
         self._difficulties = [rng.gauss(0.4, 1.3) for _ in range(rng.choice((120, 600, 3000)))]
-        self._filler = _COMMON + ["".join(rng.choices(_SYLLABLES, k=3)) for _ in range(rng.choice((60, 3000)))]
+        self._filler = _COMMON + ["".join(rng.choices(_SYLLABLES, k=3)) for _ in range(self.vocabulary)]
         self._frequencies = list(itertools.accumulate(1 / (rank + 2) for rank in range(len(self._filler))))
         self._drift = self._wander = 0.0
         self._ids = {}
