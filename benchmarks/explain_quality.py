@@ -52,7 +52,9 @@ def share(hits: list[bool]) -> str:
 
 def report(outcomes: dict[str, list[Outcome]], *, watched: bool) -> None:
     planted = {cause: own for cause, own in outcomes.items() if cause in CAUSES}
-    print("| Cause | In the first three | First | As a warning | Onset within 1 | Within 3 |\n|---|---|---|---|---|---|")
+    print(
+        "| Cause | In the first three | First | As a warning | Onset within 1 | Within 3 |\n|---|---|---|---|---|---|"
+    )
     for cause, own in (planted | {"All": [each for own in planted.values() for each in own]}).items():
         ranks = [[each.rank is not None and each.rank <= most for each in own] for most in (3, 1)]
         errors = [each.onset_error for each in own if each.onset_error is not None]

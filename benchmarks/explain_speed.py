@@ -35,7 +35,9 @@ def main() -> None:
     for wanted in map(int, sys.argv[1:] or ["100000"]):
         steps = round(wanted / (GROUPS * GROUP_SIZE * TURNS_OF_A_ROLLOUT))
         size = {"steps": steps, "groups": GROUPS, "size": GROUP_SIZE, "reply_words": REPLY_WORDS, "extra_calls": 3}
-        planted = PlantedRun("leak", 0, **size, text="tokenizer", has_advantages=True, has_metrics=True, vocabulary=20_000)
+        planted = PlantedRun(
+            "leak", 0, **size, text="tokenizer", has_advantages=True, has_metrics=True, vocabulary=20_000
+        )
         with tempfile.TemporaryDirectory() as folder:
             run = planted.write(Path(folder, "run"))
             first = measure(run)

@@ -22,7 +22,7 @@ from rollscope.tracer.format.layout import RunDirectory
 
 LOG_TAIL_LINES = 30
 MODEL_FOLDER = ".demo-model-2"  # The number goes up with any change to the model, so that an old one is not reused.
-LEARNING_RATE = 2e-3  # high enough to find the flaw in the reward within a dozen steps
+LEARNING_RATE = 9e-4  # Much less does not find the flaw in the reward in time, and much more garbles the text.
 
 
 class DemoError(Exception):

@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from rollscope.cli.common import BadInput, directory_argument, open_store
+from rollscope.cli.limits import first, limit_option
 from rollscope.queries import QueryError, RunError, Store
 from rollscope.queries import explain as explaining
 from rollscope.queries.explain import Explanation, Part, parse_steps
@@ -35,7 +36,7 @@ _Steps = tuple[int, int] | None
     type=click.Path(path_type=Path, dir_okay=False),
     help="Also write each prompt's history to this CSV file, to filter a dataset by.",
 )
-@click.option("--limit", type=click.IntRange(min=1), help="Show at most this many items of a run.")
+@limit_option
 @click.option("--json", "as_json", is_flag=True, help="Print one array of items, the most important first.")
 def explain(
     directory: Path,
@@ -62,12 +63,13 @@ def explain(
         raise BadInput(error) from None
 
     if as_json:
-        items = [item.as_json() | {"run": each.run} for each in found for item in each.items[:limit]]
-        click.echo(json.dumps(sorted(items, key=lambda item: item["severity"] != "warning"), indent=2))
+        items = [item.as_json() | {"run": each.run} for each in found for item in each.items]
+        items.sort(key=lambda item: item["severity"] != "warning")
+        click.echo(json.dumps(first(items, limit, "items"), indent=2))
     for index, explanation in enumerate(found):
         if not as_json:
             _print(explanation, limit, is_first=index == 0)
-        _print_notes(explanation, limit, to_stderr=as_json)
+        _print_notes(explanation, to_stderr=as_json)
     for reason in store.unreadable.values():
         click.echo(f"Left out: {one_line(reason)}", err=True)
 
@@ -132,7 +134,7 @@ def _print(explanation: Explanation, limit: int | None, *, is_first: bool) -> No
     click.secho("\n" * (not is_first) + title, bold=True)
     if not explanation.items and explanation.rollouts:
         click.echo("Nothing stands out from noise.")
-    for item in explanation.items[:limit]:
+    for item in first(explanation.items, limit, "items"):
         click.echo(f"\n{click.style(item.severity, fg=COLOURS[item.severity])} {item.kind}")
         for index, sentence in enumerate([*item.sentences, *filter(None, [item.advice])]):
             click.echo(_wrapped(sentence, 4 if index else 2))
@@ -143,9 +145,7 @@ def _print(explanation: Explanation, limit: int | None, *, is_first: bool) -> No
         click.echo("\n" + _wrapped(f"In order: {order}.", 0))
 
 
-def _print_notes(explanation: Explanation, limit: int | None, *, to_stderr: bool) -> None:
-    if hidden := len(explanation.items) - len(explanation.items[:limit]):
-        click.echo(f"\n{hidden} more items are left out. Raise --limit to see them.", err=to_stderr)
+def _print_notes(explanation: Explanation, *, to_stderr: bool) -> None:
     if explanation.unseen:
         click.echo(f"\nWhat could not be seen in {one_line(explanation.run)}:", err=to_stderr)
     for note in explanation.unseen:

@@ -54,6 +54,8 @@ class Analysis:
         series, least = table.step_means(table.reward), SMALLEST_REWARD_CHANGE * np.nanstd(table.reward)
         changes = sorted(self.design.changes(*series, 1), key=lambda change: -abs(change.size))
         alone = [change for change in changes if abs(change.size) >= least and not self._attribute(change)]
+        # Any reward drifts a little. Without a cause or a jump to show for it, that is no news.
+        alone = [change for change in alone if change.is_abrupt or abs(change.size) >= 2 * least]
         if len(table.parts) > 1:
             return alone
         for story in self.stories:

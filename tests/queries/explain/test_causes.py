@@ -1,0 +1,63 @@
+"""Each kind of cause is named and dated, and a healthy run gets no warning. benchmarks/ has the rates."""
+
+import pytest
+
+from rollscope.queries import Store
+from rollscope.queries.explain import explain
+from support.planted_runs import CAUSES, PlantedRun
+
+SMALL = {"steps": 30, "onset": 14, "ramp": 6, "groups": 8, "size": 4, "strength": 0.8, "vocabulary": 60}
+# The kind of the first item, and who is behind it.
+EXPECTED = {
+    "leak": ("reward_shortcut", "model"),
+    "tool_text_paid": ("reward_from_tool_text", "unknown"),
+    "scorer_timeouts": ("scorer_timeout", "world"),
+    "tool_failing": ("failures_growing", "world"),
+    "errors_as_text": ("reward_falling", "world"),
+    "data_mix": ("reward_falling", "world"),
+    "restart": ("reward_falling", "world"),
+    "repetition": ("repetition_growing", "model"),
+    "tool_dying": ("behaviour_dying", "model"),
+    "entropy": ("entropy_collapse", "model"),
+    "gradient_spikes": ("gradient_spikes", "model"),
+    "mismatch": ("mismatch_growing", "model"),
+}
+
+
+def explained(tmp_path, cause, **settings):
+    planted = PlantedRun(cause, 0, **SMALL | settings)
+    store = Store(planted.write(tmp_path / "run"))
+    return planted, explain(store, *store.runs)
+
+
+@pytest.mark.parametrize(
+    "cause", [cause if cause in EXPECTED else pytest.param(cause, marks=pytest.mark.long) for cause in CAUSES]
+)
+def test_the_first_item_names_the_cause(tmp_path, cause):
+    size = {} if cause in EXPECTED else {"size": 8, "steps": 50}
+    planted, explanation = explained(tmp_path, cause, is_learning=cause == "overfitting", **size)
+    first = explanation.items[0]
+    assert planted.pattern.search(first.summary)
+    assert (first.kind, first.cause) == EXPECTED.get(cause, (first.kind, first.cause))
+    if planted.is_sudden:
+        assert first.onset_step == pytest.approx(14, abs=1)
+
+
+def test_a_leak_is_one_story_with_its_evidence(tmp_path):
+    planted, explanation = explained(tmp_path, "leak", is_learning=False, has_validation=True, size=8)
+    (item,) = [item for item in explanation.items if item.warnings]
+    assert item.sentences[0].startswith("Reward rose from")
+    for words in ("went from 0% to", "training is reinforcing it", "Without them, reward", "Validation did not rise"):
+        assert words in item.summary
+    assert list(item.warnings) == [finding.kind for finding in explanation.findings]
+    for example in item.examples:
+        assert (planted.words.leak in example.excerpt) == example.has_it == (example.evidence is not None)
+    assert {example.has_it for example in item.examples} == {True, False}
+
+
+@pytest.mark.parametrize("kind", ["flat", "learning"])
+def test_a_healthy_run_has_no_warning_and_a_habit_of_hard_prompts_is_not_blamed(tmp_path, kind):
+    planted, explanation = explained(tmp_path, kind, size=8, has_metrics=True, has_validation=True)
+    assert [item.summary for item in explanation.items if item.warnings] == []
+    for harmless in (planted.words.habit[:-1], f"call `{planted.words.tools[2]}`"):
+        assert not [item for item in explanation.items if harmless in item.sentences[0] and not item.onset_step]
