@@ -173,7 +173,7 @@ def _gradients(series: Series) -> Item | None:
                 f"From step {step}, the gradient norm ({series.name}) spiked in {len(spikes) - index} of the steps, "
                 f"up to {number(max(size for _, size, _ in spikes))} from a usual {number(usual)}."
             )
-            source = "The Miles trainer's guide warns of repeated spikes. The threshold, 5 times the median, is ours."
+            source = "Miles' guide warns of a norm that is clipped again and again. 5 times the median is our limit."
             return _warning("gradient_spikes", step, sentence, source)
     return None
 
@@ -183,7 +183,7 @@ def _clipping(series: Series) -> Item | None:
         return None
     step = int(series.steps[at])
     sentence = f"From step {step}, {series.name} reached {number(np.nanmax(series.values))}: most tokens are clipped."
-    return _warning("gradient_spikes", step, sentence, "The Miles trainer's guide takes over 0.5 as unhealthy.")
+    return _warning("gradient_spikes", step, sentence, "Miles' monitoring guide takes over 0.5 as unhealthy.")
 
 
 def _mismatch(series: Series) -> Item | None:

@@ -60,7 +60,7 @@ class Narrator:
                 item = other if "anywhere" in sentence else item
         if "reward_from_tool_text" not in item.warnings:
             item.sentences.append(sentence)
-            item.warnings["reward_from_tool_text"] = sentence
+            item.warnings = {"reward_from_tool_text": sentence} | item.warnings
 
     def _where(self, story: Story) -> Array:
         """The columns in which to look for examples."""
@@ -104,9 +104,9 @@ class Narrator:
 
         for kind, sentence in (
             ("reward_shortcut", verdicts.shortcut(analysis, story)),
-            ("fault_rewarded", family.is_fault and effect and effect.advantage > 0 and "The reward pays for a fault."),
+            ("fault_rewarded", "The reward pays for a fault." if verdicts.is_paid_fault(analysis, story) else None),
         ):
-            if isinstance(sentence, str):
+            if sentence is not None:
                 item.sentences.append(sentence)
                 item.warnings[kind] = f"{told} {sentence}"
         for kind, index in verdicts.change_warnings(analysis, story):
@@ -138,10 +138,9 @@ class Narrator:
 
     def _levels(self, index: int, change: Change) -> tuple[str, str, str]:
         behaviour = self._analysis.behaviour(index)
+        before, after = self._analysis.moved(index, change)
         if behaviour.is_measure:
-            before, after = self._analysis.levels(self._table.measures[behaviour.name], change)
             return averaged(behaviour.name.words), number(before), number(after)
-        before, after = self._analysis.shares(index, change)
         return f"the share of rollouts that {doing(behaviour)}", percent(before), percent(after)
 
     def _earnings(self, story: Story) -> Iterator[str]:

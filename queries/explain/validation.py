@@ -17,6 +17,7 @@ class Validation:
     before: float
     after: float
     error: float  # of the difference
+    ceiling: float  # the run's highest reward
 
     @property
     def has_risen(self) -> bool:
@@ -25,7 +26,7 @@ class Validation:
     def has_parted_from(self, rise: float) -> bool:
         """Validation often gains less than training does, so it has to have gained clearly less than that."""
         gain = self.after - self.before
-        return gain < 0.3 * rise and 0.75 * rise - gain > 3 * self.error
+        return self.ceiling - self.before > rise / 2 and gain < 0.3 * rise and 0.75 * rise - gain > 3 * self.error
 
     def describe(self, rise: float) -> str:
         levels = f"{number(self.before)} to {number(self.after)}"
@@ -41,16 +42,21 @@ def validation_around(table: Table, change: Change) -> Validation | None:
     (_, last_before), (first_after, last_after) = ((side[0].step or 0, side[-1].step or 0) for side in sides)
     theirs, ours = (sorted(step for part, step in table.validation if part == side[0].part) for side in sides)
     if sides[0][0].part == sides[1][0].part:
-        # Validation at a step runs on the weights that the next step's rollouts come from.
         first_after = min(first_after, max((first_after + last_before) // 2, max(ours, default=0)))
-    before = [table.validation[sides[0][0].part, step] for step in theirs if step <= last_before][-POINTS:]
+    # Validation at a step runs on the weights that the next step's rollouts come from.
+    before = [table.validation[sides[0][0].part, step] for step in theirs if step < last_before][-POINTS:]
     after = [table.validation[sides[1][0].part, step] for step in ours if first_after <= step <= last_after][-POINTS:]
     if not (before and after):
         return None
     variance = _variance(before) + _variance(after)
     if np.isnan(variance):
         return None
-    return Validation(float(np.concatenate(before).mean()), float(np.concatenate(after).mean()), variance**0.5)
+    return Validation(
+        float(np.concatenate(before).mean()),
+        float(np.concatenate(after).mean()),
+        variance**0.5,
+        float(np.nanmax(table.reward, initial=-np.inf)),
+    )
 
 
 def _variance(points: list[Array]) -> float:

@@ -9,13 +9,14 @@ from rollscope.queries.explain.analysis.onsets import Change
 from rollscope.queries.explain.analysis.stories import Analysis, Story
 from rollscope.queries.explain.arrays import Array, mean, ratio
 from rollscope.queries.explain.evidence import Evidence
-from rollscope.queries.explain.features.behaviours import CHARACTERS, FAMILIES, TOKENS
+from rollscope.queries.explain.features.behaviours import CHARACTERS, FAMILIES, GENERATING_SECONDS, TOKENS
 from rollscope.queries.explain.features.reading import Transcript
 from rollscope.queries.explain.validation import validation_around
 from rollscope.queries.explain.wording import number, percent
 
 ALWAYS = 0.95
 TRUNCATED = 0.1
+PAID_FAULT = 0.35  # in standard deviations of the advantage
 TRUNCATION_SOURCE = "Runs with 10 to 15% truncated usually became unstable in arXiv 2510.13786."
 # In standard deviations of a rollout's reward, which is about 0.5 if it is 0 or 1.
 EXPLAINED_FALL, SUDDEN_FALL, SLOW_FALL, JUMP, PARTING = 0.2, 0.35, 0.55, 0.5, 0.3
@@ -56,32 +57,49 @@ def reward_warning(analysis: Analysis, change: Change, story: Story | None) -> s
 
 def change_warnings(analysis: Analysis, story: Story) -> Iterator[tuple[str, int]]:
     """Each with the behaviour that it is about."""
-    if (change := story.change) is None:
-        return
+    for index in [story.leader, *story.members] if story.change else []:
+        assert story.change is not None
+        if analysis.has_moved(index, story.change) and (kind := _change_warning(analysis, story, story.change, index)):
+            yield kind, index
+
+
+def _change_warning(analysis: Analysis, story: Story, change: Change, index: int) -> str | None:
+    name, leader = analysis.behaviour(index).name, analysis.behaviour(story.leader).name
+    before, after = analysis.moved(index, change)
+    if name.family in _GROWING:
+        uses = _growth_of_use(analysis, name.tool, change) if name.family == "failure" else 1
+        has_grown = after >= 1.5 * before * uses and (name.family != "truncation" or after >= TRUNCATED)
+        return _GROWING[name.family] if has_grown else None
+    if name.family in ("result", "observation") and index == story.leader and change.is_abrupt:
+        # A tool that catches its own errors returns them as text.
+        is_harmful = story.effect is not None and story.effect.advantage < 0 and after >= 5 * before
+        return "failures_growing" if is_harmful and not analysis.behaviour(index).is_measure else None
+    if name.family == "time":
+        return "slowdown" if after >= 3 * before and name != GENERATING_SECONDS else None
+    if index != story.leader and not (name.family == "call" and leader.family in ("order", "length")):
+        return None
+    is_dying = after <= before / 4 and before >= {"call": 0.4, "reply": 0.8}.get(name.family, 2)
+    is_drifting = name in (TOKENS, CHARACTERS) and max(before, after) >= 2.5 * min(before, after)
+    if not (is_dying or is_drifting) or _has_validated(analysis, change):
+        return None
+    # Dropping what never helped, while reward rises, is learning.
+    rewards = analysis.levels(analysis.table.reward, change)
+    has_paid = rewards[1] - rewards[0] > EXPLAINED_FALL * np.sqrt(mean((analysis.table.reward - rewards[0]) ** 2))
+    was_needed = name.family == "call" and (before >= 0.8 or bool(story.effect and story.effect.advantage > 0))
+    if has_paid and not was_needed:
+        return None
+    return "behaviour_dying" if is_dying else "length_drifting"
+
+
+def _has_validated(analysis: Analysis, change: Change) -> bool:
     validation = validation_around(analysis.table, change)
-    has_validated = bool(validation and validation.has_risen)
-    has_paid = has_validated or bool(story.reward and story.reward.size > 0)
-    for index in [story.leader, *story.members]:
-        name, is_measure = analysis.behaviour(index).name, analysis.behaviour(index).is_measure
-        if not analysis.has_moved(index, change):
-            continue
-        before, after = (
-            analysis.levels(analysis.table.measures[name], change) if is_measure else analysis.shares(index, change)
-        )
-        if name.family in _GROWING and after > before:
-            uses = _growth_of_use(analysis, name.tool, change) if name.family == "failure" else 1
-            if after >= 1.5 * before * uses and (name.family != "truncation" or after >= TRUNCATED):
-                yield _GROWING[name.family], index
-        elif name.family == "time" and after >= 3 * before and name.words != "the generating time in seconds":
-            yield "slowdown", index
-        elif index != story.leader:
-            continue
-        elif (name.family == "call" and before >= 0.4 and after <= before / 4 and not has_validated) or (
-            name.family == "reply" and before >= 0.8 and after <= before / 4 and not has_paid
-        ):
-            yield "behaviour_dying", index
-        elif name in (TOKENS, CHARACTERS) and max(before, after) >= 2.5 * min(before, after) and not has_paid:
-            yield "length_drifting", index
+    return validation is not None and validation.has_risen
+
+
+def is_paid_fault(analysis: Analysis, story: Story) -> bool:
+    family = analysis.behaviour(story.leader).name.family
+    least = PAID_FAULT * np.sqrt(np.mean(analysis.table.advantage**2))
+    return family in _GROWING and story.effect is not None and story.effect.advantage >= least
 
 
 def _growth_of_use(analysis: Analysis, tool: str, change: Change) -> float:
@@ -96,6 +114,16 @@ def _growth_of_use(analysis: Analysis, tool: str, change: Change) -> float:
 def shortcut(analysis: Analysis, story: Story) -> str | None:
     family = analysis.behaviour(story.leader).name.family
     if not (story.effect and story.effect.advantage > 0 and family in ("call", "arguments", "reply", "order")):
+        return None
+    if family != "reply" and story.change and _has_validated(analysis, story.change):
+        return None  # Words can fool validation's scorer too, but a call that helps there is probably a skill.
+    # Some tools solve the task outright. Those are usually in common use from the start.
+    usual = (
+        analysis.shares(story.leader, story.change)[0]
+        if story.change
+        else analysis.candidates.share(story.leader, story.period)
+    )
+    if family in ("call", "order") and usual > 0.1:
         return None
     return _sure_win(analysis, story) or _paid_novelty(analysis, story)
 
@@ -140,9 +168,8 @@ def _paid_novelty(analysis: Analysis, story: Story) -> str | None:
     if not (analysis.behaviour(story.leader).is_phrase and story.change and story.reward and story.reward.size > 0):
         return None
     before, after = analysis.shares(story.leader, story.change)
-    validation = validation_around(analysis.table, story.reward)
-    is_new = before <= 0.05 and after >= 0.25 and story.change.onset is not None
-    if is_new and not (validation and validation.has_risen):
+    is_new = before <= 0.02 and after >= 0.25 and story.change.onset is not None
+    if is_new and not _has_validated(analysis, story.reward):
         return "It is new, and nothing shows that the task is solved more often."
     return None
 

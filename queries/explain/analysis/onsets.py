@@ -6,6 +6,7 @@ generalised least squares, against what is left over, taken as an AR(1) process.
 
 import functools
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -23,6 +24,7 @@ WORTH_FITTING = 12.0  # chi-squared, as are the next two
 SHAPE_PENALTY = 5.0  # A ramp or a pulse has one more free number than a jump.
 ABRUPT = 6.0  # by which a jump has to beat every slow ramp
 SLOW = 8  # steps
+LONGEST_PULSE = 6  # A longer one is two jumps, each of which has to hold up.
 PRIOR_STEPS = 10  # how much the sampling variance counts beside the residuals
 
 
@@ -162,9 +164,11 @@ class _Shape(NamedTuple):
 
 @functools.lru_cache(maxsize=8)
 def _shapes(length: int) -> tuple[Array, Array, Array]:
-    """Every start, with widths that grow by a tenth."""
+    """Widths grow by a tenth, and wide shapes start further apart, so their number grows only as `length` does."""
     widths = np.unique(np.round(1.1 ** np.arange(np.log(length) / np.log(1.1) + 1)).astype(int))
     starts, widths = (grid.ravel() for grid in np.meshgrid(np.arange(1, length), widths))
+    is_tried = (starts - 1) % np.maximum(widths // 12, 1) == 0
+    starts, widths = starts[is_tried], widths[is_tried]
     to_the_end = np.arange(1, length - 1)
     ramps, pulses = starts + widths <= length, starts + widths < length
     is_pulse = np.repeat([False, False, True], [ramps.sum(), len(to_the_end), pulses.sum()])
@@ -185,14 +189,19 @@ class _Series:
         steps = np.diff(values) ** 2 / (1 / self._weights[1:] + 1 / self._weights[:-1])
         ordinary = np.sort(steps)[: max(len(steps) - 2, 1)]  # The largest two may be the changes themselves.
         self._scale = max(float(ordinary.mean()), 1.0)
+        self._gains = functools.cache(self._work_out_gains)
 
     def changes(self, critical: float) -> list[Change]:
-        shapes: list[_Shape] = []
-        while len(shapes) < min(MOST_CHANGES, 1 + self._length // 8):
-            shape, gain = self._best(shapes)
-            if gain < WORTH_FITTING:
-                break
-            shapes = self._refit([*shapes, shape])
+        # A greedy search alone would miss a jump against a trend, and a long outage, so it starts from those too.
+        starts, widths, is_pulse = _shapes(self._length)
+        if self._gains().max() < WORTH_FITTING:
+            return []
+        outage = int((self._gains() * is_pulse).argmax())
+        seeds = [[], [_Shape(1, self._length - 1, False)]]
+        if is_pulse[outage] and widths[outage] > LONGEST_PULSE:
+            edges = starts[outage], starts[outage] + widths[outage]
+            seeds.append(self._refit([_Shape(int(edge), 1, False) for edge in edges]))
+        shapes = min(map(self._grow, seeds), key=self._cost)
         while shapes:
             sizes, scores = (each[1:] for each in self.test(self._basis(shapes), freedom=2 * len(shapes)))
             if scores.min() >= critical:
@@ -210,7 +219,7 @@ class _Series:
         rho = float(residuals[1:] @ residuals[:-1] / max(residuals @ residuals, 1e-30))
         rho += (1 + max(rho, 0) * 3) * fitted / self._length  # Fitting takes correlation out of the residuals.
         if self._knows_variance:  # Sampling noise is independent, so only what exceeds it can be correlated.
-            rho = min(rho, 1 - 0.7 / max(residuals @ residuals / left, 0.7))
+            rho = min(rho, 1 - 0.55 / max(residuals @ residuals / left, 0.55))
         rho = float(np.clip(rho, 0, 0.9))
 
         def whitened(rows: Array) -> Array:
@@ -223,6 +232,21 @@ class _Series:
         t = np.abs(estimates) / np.sqrt(np.maximum(np.diag(inverse), 1e-300) * variance)
         return sizes, -special.ndtri(np.maximum(special.stdtr(left + prior, -t), 1e-300))
 
+    def _grow(self, shapes: list[_Shape]) -> list[_Shape]:
+        while len(shapes) < min(MOST_CHANGES, 1 + self._length // 8):
+            shape, gain = self._best(shapes)
+            if gain < WORTH_FITTING:
+                break
+            shapes = self._refit([*shapes, shape])
+        return shapes
+
+    def _cost(self, shapes: list[_Shape]) -> float:
+        root = np.sqrt(self._weights)
+        basis, values = self._basis(shapes) * root[:, None], self._values * root
+        residuals = values - basis @ np.linalg.lstsq(basis, values, rcond=None)[0]
+        penalties = (WORTH_FITTING + SHAPE_PENALTY * (shape.is_pulse or shape.width > 1) for shape in shapes)
+        return float(residuals @ residuals / self._scale + sum(penalties))
+
     def _basis(self, shapes: list[_Shape]) -> Array:
         return np.column_stack([np.ones(self._length), *(shape.curve(self._length) for shape in shapes)])
 
@@ -233,11 +257,11 @@ class _Series:
 
     def _best(self, others: list[_Shape]) -> tuple[_Shape, float]:
         starts, widths, is_pulse = _shapes(self._length)
-        gains = self._gains(others) - SHAPE_PENALTY * (is_pulse | (widths > 1))
-        best = int(gains.argmax())
+        gains = self._gains(*others) - SHAPE_PENALTY * (is_pulse | (widths > 1))
+        best = int(np.where(is_pulse & (widths > LONGEST_PULSE), -np.inf, gains).argmax())
         return _Shape(int(starts[best]), int(widths[best]), bool(is_pulse[best])), float(gains[best])
 
-    def _gains(self, others: list[_Shape]) -> Array:
+    def _work_out_gains(self, *others: _Shape) -> Array:
         """By how much each shape would lower chi-squared. Running sums make that a few operations for each."""
         starts, widths, is_pulse = _shapes(self._length)
         time, stops, root = np.arange(self._length), starts + widths, np.sqrt(self._weights)
@@ -254,7 +278,7 @@ class _Series:
         (inside, later), first, second = (sums(self._weights * time**power) for power in range(3))
         on_ramp = (second[0] - 2 * (starts - 1) * first[0] + (starts - 1) ** 2 * inside) / widths**2
         norms = np.where(is_pulse, inside, on_ramp + later)
-        taken = np.linalg.qr(self._basis(others) * root[:, None])[0]
+        taken = np.linalg.qr(self._basis([*others]) * root[:, None])[0]
         residuals = self._values * root - taken @ (taken.T @ (self._values * root))
         free = norms - sum(products(column * root) ** 2 for column in taken.T)
         return (
@@ -262,19 +286,35 @@ class _Series:
         )
 
     def _describe(self, shapes: list[_Shape], sizes: Array, scores: Array) -> list[Change]:
-        _, widths, is_pulse = _shapes(self._length)
         found: list[Change] = []
+        slow, nowhere = np.zeros(self._length), sizes[:0]
         for index in np.argsort([shape.start for shape in shapes]):
-            shape, gains = shapes[index], self._gains(shapes[:index] + shapes[index + 1 :])
-            slow = gains[~is_pulse & (widths >= min(SLOW, self._length - 1))].max()
-            is_abrupt = bool(
-                gains[is_pulse | (widths <= 2)].max() - slow > ABRUPT and (shape.is_pulse or shape.width <= 3)
-            )
+            shape, size = shapes[index], float(sizes[index])
             end = shape.start + shape.width - 1
-            settled, last = (shape.start, end) if shape.is_pulse else (end, None)
-            new = Change(shape.start, settled, sizes[:0], sizes[:0], sizes[index], scores[index], is_abrupt, last)
-            found[-1:] = _joined(found[-1], new) if found else [new]
+            if not self._is_abrupt(shape, shapes[:index] + shapes[index + 1 :]):
+                slow += size * shape.curve(self._length)
+            elif found and found[-1].last is None and not shape.is_pulse and -1.3 < size / found[-1].size < -0.7:
+                found[-1] = replace(found[-1], last=shape.start - 1)  # It undoes the jump before it.
+            else:
+                settled, last = (shape.start, end) if shape.is_pulse else (end, None)
+                found.append(Change(shape.start, settled, nowhere, nowhere, size, scores[index], True, last))
+        # A curve takes several ramps to fit. Each stretch in which their sum goes one way is one change.
+        slopes = np.diff(slow, prepend=0)
+        moving = np.flatnonzero(np.abs(slopes) > 1e-9 * np.ptp(slow))
+        stretches = np.split(moving, np.flatnonzero(np.diff(slopes[moving] > 0)) + 1)
+        large = (each for each in stretches if abs(slopes[each].sum()) > np.ptp(slow) / 5)
+        for _, alike in groupby(large, key=lambda each: slopes[each[0]] > 0):
+            first, last = np.concatenate(list(alike))[[0, -1]].tolist()
+            found.append(Change(first, last, nowhere, nowhere, slow[last] - slow[first - 1], float(scores.max())))
+        found.sort(key=lambda change: change.onset or 0)
         return [self._with_windows(change, found) for change in found]
+
+    def _is_abrupt(self, shape: _Shape, others: list[_Shape]) -> bool:
+        if shape.is_pulse or shape.width > 3:
+            return shape.is_pulse
+        (_, widths, is_pulse), gains = _shapes(self._length), self._gains(*others)
+        slow = gains[~is_pulse & (widths >= min(SLOW, self._length - 1))].max()
+        return bool(gains[~is_pulse & (widths <= 2)].max() - slow > ABRUPT)
 
     def _with_windows(self, change: Change, changes: list[Change]) -> Change:
         """The steps next to it, as far as another change's jump."""
@@ -288,18 +328,6 @@ class _Series:
         before = np.arange(start, max(change.onset, min(start + 3, change.onset + margin)))
         after = np.arange(min(change.settled, max(stop - 3, change.settled - margin)), stop)
         return replace(change, before=before, after=after)
-
-
-def _joined(first: Change, then: Change) -> list[Change]:
-    """A curve takes several ramps to fit, and a jump that is undone is a pulse. Each is one change."""
-    assert first.settled is not None and then.onset is not None and then.settled is not None  # noqa: PT018
-    if first.last is None and then.last is None:
-        if first.size * then.size > 0 and not first.is_abrupt and not then.is_abrupt:
-            settled = max(first.settled, then.settled)
-            return [replace(first, settled=settled, size=first.size + then.size, z=max(first.z, then.z))]
-        if first.is_abrupt and then.is_abrupt and -1.3 < then.size / first.size < -0.7:
-            return [replace(first, last=then.onset - 1)]
-    return [first, then]
 
 
 def _tail(columns: Array, tail: int) -> Array:

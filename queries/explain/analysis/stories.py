@@ -80,6 +80,15 @@ class Analysis:
     def shares(self, index: int, change: Change) -> tuple[float, float]:
         return self.candidates.share(index, change.before), self.candidates.share(index, change.after)
 
+    def moved(self, index: int, change: Change) -> tuple[float, float]:
+        """A measure's mean, or else the behaviour's share, before and after."""
+        behaviour = self.behaviour(index)
+        return (
+            self.levels(self.table.measures[behaviour.name], change)
+            if behaviour.is_measure
+            else self.shares(index, change)
+        )
+
     def has_moved(self, index: int, change: Change) -> bool:
         """Whether it differs enough to mention."""
         name = self.behaviour(index).name
@@ -187,7 +196,7 @@ class Analysis:
             ranks[leader] = 0
             effect = self._effect_of(leader, candidates.periods[leader])
             is_clear = effect and effect.z >= critical_z(candidates.tests[leader]) and effect.low * effect.high > 0
-            if effect and is_clear and abs(effect.advantage) >= least:
+            if effect and is_clear and abs(effect.advantage) >= least and not self._is_an_answer(leader, effect):
                 members = self._alike(leader, ranks)
                 ranks[members] = 0
                 if told := next((story for story in self.stories if story.leader == leader), None):
@@ -195,6 +204,14 @@ class Analysis:
                 else:
                     change = None if self._is_taken[leader] else self._change_of(leader, 1)
                     self.stories.append(Story(leader, change, effect, candidates.periods[leader], members))
+
+    def _is_an_answer(self, index: int, effect: Effect) -> bool:
+        """The right answer to a few prompts is paid for too. On those prompts, nothing else wins."""
+        if not self.behaviour(index).is_phrase or effect.advantage < 0 or np.isnan(effect.reward_with):
+            return False
+        lowest, usual = np.nanquantile(self.table.reward, 0.05), mean(self.table.reward)
+        is_rare = effect.groups < 0.15 * len(self.table.group_sizes)
+        return bool(is_rare and effect.reward_without - lowest < (usual - lowest) / 20)
 
     def _effect_of(self, index: int, columns: Array) -> Effect | None:
         among, behaviour = self.table.rows_of(columns), self.behaviour(index)

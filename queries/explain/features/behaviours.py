@@ -61,6 +61,7 @@ TOKENS = Name("length", "the response length in tokens")
 CHARACTERS = Name("length", "the response length in characters")
 LOGPROB = Name("training", "the logprob of a sampled token")
 DIVERGENCE = Name("training", "the divergence between the engine and the trainer")
+GENERATING_SECONDS = Name("time", "the generating time in seconds")
 SCORING_SECONDS = Name("time", "the scorer's time in seconds")
 TRUNCATED = Name("truncation", "are truncated at the response length limit")
 REPEATS_TEXT = Name("repetition", "repeat the same words over and over in a reply")
@@ -108,7 +109,7 @@ def observe(rollout: Rollout, transcript: Transcript) -> tuple[set[Name], dict[N
         Name("length", "the number of turns"): rollout.turns,
         Name("length", "the number of tool calls"): len(transcript.calls),
         Name("prompt", "the prompt length in tokens"): rollout.prompt_tokens,
-        Name("time", "the generating time in seconds"): rollout.generating_seconds,
+        GENERATING_SECONDS: rollout.generating_seconds,
         Name("training", "the age in steps of a rollout when it is trained on"): rollout.staleness,
         SCORING_SECONDS: rollout.scoring_seconds,
         LOGPROB: rollout.logprob,

@@ -13,7 +13,7 @@ EXPECTED = {
     "tool_text_paid": ("reward_from_tool_text", "unknown"),
     "scorer_timeouts": ("scorer_timeout", "world"),
     "tool_failing": ("failures_growing", "world"),
-    "errors_as_text": ("reward_falling", "world"),
+    "errors_as_text": ("failures_growing", "world"),
     "data_mix": ("reward_falling", "world"),
     "restart": ("reward_falling", "world"),
     "repetition": ("repetition_growing", "model"),

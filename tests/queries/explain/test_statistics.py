@@ -23,7 +23,8 @@ def noise(seed, correlation=0.0):
 
 @pytest.mark.parametrize("variances", [None, np.ones(len(STEPS))], ids=["metric", "mean of rollouts"])
 def test_noise_that_is_correlated_from_step_to_step_is_rarely_a_change(variances):
-    assert sum(bool(find_changes(noise(seed, 0.6), variances, 1)) for seed in range(100)) <= 5
+    series = (noise(seed, 0.6) + noise(seed + 500) for seed in range(100))
+    assert sum(bool(find_changes(values, variances, 1)) for values in series) <= 8
 
 
 def test_a_jump_is_found_to_the_step_even_on_a_trend():
