@@ -10,7 +10,8 @@ from rollscope.queries.explain.analysis.table import Table
 from rollscope.queries.explain.arrays import Array, mean, ratio
 from rollscope.queries.explain.features.behaviours import DIVERGENCE, LOGPROB
 from rollscope.queries.explain.items import Item
-from rollscope.queries.explain.verdicts import top_rewards
+from rollscope.queries.explain.validation import Validation
+from rollscope.queries.explain.verdicts import PARTING, top_rewards
 from rollscope.queries.explain.wording import Wording, capitalised, number
 
 FEWEST_STEPS = 6
@@ -81,7 +82,6 @@ def early_warnings(table: Table) -> Iterator[tuple[str, Item]]:
                 item.curves = Wording(table).curves_of(capitalised(series.name), points)
                 yield series.name, item
                 break
-    yield from (("validation", item) for item in _validation(table))
 
 
 def _of_metric(table: Table, name: str) -> Series:
@@ -201,23 +201,26 @@ def _mismatch(series: Series) -> Item | None:
     )
 
 
-def _validation(table: Table) -> Iterator[Item]:
-    """Validation that falls while training does not. Where training rises alone, its own story says so."""
-    points = sorted(table.validation.items())
-    if not points or np.isnan(table.reward).all():
-        return
-    steps, means = np.array([step for (_, step), _ in points]), np.array([rewards.mean() for _, rewards in points])
-    sizes = np.array([len(rewards) for _, rewards in points])
-    variances = mean(np.array([rewards.var() for _, rewards in points])) / sizes if sizes.min() > 1 else None
-    trained = np.array([column.step or 0 for column in table.columns])
-    for change in find_changes(means, variances, 1):
-        before, after = mean(means[change.before]), mean(means[change.after])
-        sides = trained <= steps[change.before][-1], trained >= steps[change.after][0]
-        gain = np.diff([mean(table.reward[table.rows_of(side)]) for side in sides])[0]
-        if change.last is None and before - after >= 0.3 * np.nanstd(table.reward) and gain > (after - before) / 4:
-            step = int(steps[change.onset])
-            sentence = f"From step {step}, validation reward fell from {number(before)} to {number(after)}."
-            item = _warning("validation_parting", step, sentence, "Training reward did not fall.", is_symptom=True)
-            item.curves = Wording(table).reward_curves()
-            yield item
-            return
+def parting(table: Table) -> Item | None:
+    """Whether the gap between training and validation is wider at the end of the run than at its start."""
+    steps = np.array(sorted(step for _, step in table.validation))
+    if len(steps) < 4 or np.isnan(table.reward).all():
+        return None
+    points = [table.validation[0, step] for step in steps]
+    nearest = np.array([np.abs(steps - (column.step or 0)).argmin() for column in table.columns])[table.column_of]
+    trained = np.array([mean(table.reward[nearest == at]) for at in range(len(steps))])
+    start, end = slice(max(len(steps) // 5, 2)), slice(-max(len(steps) // 3, 2), None)
+    validation, rise = Validation.of(table, points[start], points[end]), mean(trained[end]) - mean(trained[start])
+    if validation is None:
+        return None
+    gain, least = validation.after - validation.before, PARTING * np.nanstd(table.reward)
+    has_fallen_alone = -gain >= max(least, 3.5 * validation.error) and rise > gain / 4
+    if not (has_fallen_alone or (rise >= least and validation.has_parted_from(rise))):
+        return None
+    gaps = Series("", steps, trained - [rewards.mean() for rewards in points]).known()
+    step = gaps.onset(int(np.argmax(gaps.values > (gaps.start + gaps.now) / 2)), 1)
+    levels = " to ".join(number(mean(trained[side])) for side in (start, end))
+    sentence = f"From about step {step}, training and validation part. Training reward went from {levels}."
+    item = _warning("validation_parting", step, sentence, validation.describe(rise), is_symptom=True)
+    item.curves = Wording(table).reward_curves()
+    return item

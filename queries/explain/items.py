@@ -1,5 +1,6 @@
 """What `explain` answers with."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlencode
@@ -101,25 +102,10 @@ class Explanation:
     @property
     def findings(self) -> list[Finding]:
         """One for each warning, at its onset."""
-        found = []
-        for item in self.items:
-            example = next(iter(item.examples), None)
-            place = (example.trajectory_id, example.turn) if example else (None, None)
-            for kind, detail in item.warnings.items():
-                signature = "".join(character for character in detail if not character.isdigit())[:160]
-                found.append(
-                    Finding(
-                        self.run,
-                        kind,
-                        "warning",
-                        item.onset_step,
-                        *place,
-                        detail,
-                        None,
-                        None,
-                        None,
-                        signature,
-                        KINDS[kind].advice,
-                    )
-                )
-        return found
+        return [self._finding(item, kind, detail) for item in self.items for kind, detail in item.warnings.items()]
+
+    def _finding(self, item: Item, kind: str, detail: str) -> Finding:
+        trajectory_id, turn = next(((each.trajectory_id, each.turn) for each in item.examples), (None, None))
+        signature = re.sub(r"\d+(\.\d+)?", "#", detail)[:160]
+        place = item.onset_step, trajectory_id, turn
+        return Finding(self.run, kind, "warning", *place, detail, None, None, None, signature, KINDS[kind].advice)

@@ -33,7 +33,8 @@ def explanation_so_far(part: Part, against: Part | None = None, *, patience: flo
     question = part.run, part.steps, against and (against.run, against.steps, against.store.line)
     with _lock:
         tasks = _tasks.setdefault(part.store, OrderedDict())
-        task = tasks[question] = tasks.pop(question, None) or _Task()
+        task = tasks.setdefault(question, _Task())
+        tasks.move_to_end(question)
         if len(tasks) > KEPT:
             tasks.popitem(last=False)
     return task.answer(part, against, patience)

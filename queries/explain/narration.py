@@ -156,7 +156,7 @@ class Narrator:
             f"{'more' if effect.advantage > 0 else 'less'} advantage ({number(low)} to {number(high)}){moral}."
         )
         if story.change is None:
-            steps = [self._table.step(at) for at in np.flatnonzero(story.period)]
+            steps = [self._table.step(at) for at in np.flatnonzero(story.period).tolist()]
             period = "" if len(steps) == self._analysis.design.subject.sum() else f" in steps {steps[0]} to {steps[-1]}"
             rewards = f", with a mean reward of {number(effect.reward_with)} against {number(effect.reward_without)}"
             share = percent(self._candidates.share(story.leader, story.period))
@@ -218,7 +218,7 @@ class Narrator:
         item = Item("reward_change", ["No recorded behaviour accounts for it."], self._wording.onset_step(change))
         item.interest, item.is_symptom = 2.3, not change.is_abrupt
         sides = [table.rows_of(side) & ~np.isnan(table.reward) for side in (change.before, change.after)]
-        shared = np.isin(table.prompt, np.intersect1d(*(table.prompt[side] for side in sides)))
+        shared = np.isin(table.prompt, np.intersect1d(table.prompt[sides[0]], table.prompt[sides[1]]))
         if len(np.unique(table.prompt[shared])) >= 10:
             _, prompt = np.unique(table.prompt, return_inverse=True)
             before, after = (

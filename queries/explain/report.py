@@ -43,6 +43,8 @@ def explain(
             items = Narrator(Analysis(table, design, screen(table, design), jumps)).items()
         warnings = dict(collapse.early_warnings(table)) if against is None else {}
         items += warnings.values()
+        if against is None and not any("validation_parting" in item.warnings for item in items):
+            items += filter(None, [collapse.parting(table)])
         items = _with_metrics(items, list(trainer.metric_items(table, design, warnings)))
         if against is None:
             items = _with_restarts(items, restarts)

@@ -19,6 +19,13 @@ class Validation:
     error: float  # of the difference
     ceiling: float  # the run's highest reward
 
+    @classmethod
+    def of(cls, table: Table, before: list[Array], after: list[Array]) -> "Validation | None":
+        """From each prompt's reward at some points. None if there is no way to tell their noise."""
+        error = (_variance(before) + _variance(after)) ** 0.5
+        first, last = (float(np.concatenate(side).mean()) for side in (before, after))
+        return None if np.isnan(error) else cls(first, last, error, np.nanmax(table.reward, initial=-np.inf))
+
     @property
     def has_risen(self) -> bool:
         return self.after - self.before > 2 * self.error
@@ -37,7 +44,7 @@ class Validation:
 
 
 def validation_around(table: Table, change: Change) -> Validation | None:
-    """None without validation on both sides, or without any way to tell its noise."""
+    """None without validation on both sides."""
     sides = [[table.columns[at] for at in np.flatnonzero(side)] for side in (change.before, change.after)]
     (_, last_before), (first_after, last_after) = ((side[0].step or 0, side[-1].step or 0) for side in sides)
     theirs, ours = (sorted(step for part, step in table.validation if part == side[0].part) for side in sides)
@@ -46,17 +53,7 @@ def validation_around(table: Table, change: Change) -> Validation | None:
     # Validation at a step runs on the weights that the next step's rollouts come from.
     before = [table.validation[sides[0][0].part, step] for step in theirs if step < last_before][-POINTS:]
     after = [table.validation[sides[1][0].part, step] for step in ours if first_after <= step <= last_after][-POINTS:]
-    if not (before and after):
-        return None
-    variance = _variance(before) + _variance(after)
-    if np.isnan(variance):
-        return None
-    return Validation(
-        float(np.concatenate(before).mean()),
-        float(np.concatenate(after).mean()),
-        variance**0.5,
-        float(np.nanmax(table.reward, initial=-np.inf)),
-    )
+    return Validation.of(table, before, after) if before and after else None
 
 
 def _variance(points: list[Array]) -> float:

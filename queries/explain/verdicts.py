@@ -19,7 +19,7 @@ TRUNCATED = 0.1
 PAID_FAULT = 0.35  # in standard deviations of the advantage
 TRUNCATION_SOURCE = "Runs with 10 to 15% truncated usually became unstable in arXiv 2510.13786."
 # In standard deviations of a rollout's reward, which is about 0.5 if it is 0 or 1.
-EXPLAINED_FALL, SUDDEN_FALL, SLOW_FALL, JUMP, PARTING = 0.2, 0.35, 0.55, 0.5, 0.3
+EXPLAINED_FALL, SUDDEN_FALL, SLOW_FALL, JUMP, PARTING = 0.2, 0.35, 0.55, 0.5, 0.4
 
 _GROWING = {
     "failure": "failures_growing",
@@ -197,7 +197,7 @@ def _misplaced_marker(
     """`own` got it from a tool. Of the other rollouts, `paid` have the top reward."""
     whole = re.compile(r"(?<!\w)" * marker[0].isalnum() + re.escape(marker) + r"(?!\w)" * marker[-1].isalnum())
     in_own, in_paid, in_unpaid = (
-        np.mean([any(whole.search(reply.text) for reply in each.replies[-1:]) for each in side] or [0])
+        np.mean([any(whole.search(reply.text) for reply in each.replies[-1:]) for each in side] or [False])
         for side in (own, paid, unpaid)
     )
     is_markup = len(marker) > 2 and bool(re.search(r"##|<\w|\\\w", marker))

@@ -109,7 +109,7 @@ class PlantedRun:
         self.text = rng.choice(("tokenizer", "tokenizer", "text"))  # or "ids", for a run without a tokenizer
         self.has_advantages, self.has_metrics = rng.random() < 0.5, cause in _NEED_METRICS or rng.random() < 0.5
         self.has_validation = cause == "overfitting" or rng.random() < 0.5
-        self.is_learning = cause in ("learning", "overfitting") or (cause != "flat" and rng.random() < 0.5)
+        self.is_learning = cause == "learning" or (cause not in ("flat", "overfitting") and rng.random() < 0.5)
         self.strength, self.ramp = rng.uniform(0.4, 0.9), rng.randint(8, 20)
         self.__dict__.update(settings)
         self.onset = settings.get("onset", rng.randint(self.steps // 4, self.steps * 2 // 3))
@@ -198,7 +198,7 @@ class PlantedRun:
             return rng.random() < background + self._level(cause, step)
 
         difficulty = self._difficulties[index] + 2 * (source == 2)
-        gain = self._gain * progress * (not (validate and self.cause == "overfitting"))
+        gain = self._gain * progress + 4 * self._level("overfitting", step) * (not validate)
         odds = luck - difficulty + gain - 2 * self._level("restart", step) - 2 * self._level("prompt_change", step)
         notice = f" {words.notice}." * bool(self._level("prompt_change", step))
         task = " ".join(random.Random(index).choices(self._filler, k=8))

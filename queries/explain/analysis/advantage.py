@@ -58,7 +58,7 @@ def _z(advantages: Array, chances: Array, observed: float) -> float:
     if variance <= 0:
         return 0.0
     if np.minimum(chances, 1 - chances).sum() > _ENOUGH_FOR_NORMAL:
-        return abs(observed) / variance**0.5
+        return float(abs(observed) / np.sqrt(variance))
     tilts = _TILTS * observed / variance
     exponents = np.logaddexp(np.log1p(-chances), np.log(chances) + np.outer(tilts, advantages)).sum(axis=1)
     return float(np.sqrt(2 * max((tilts * observed - exponents).max(), 0)))

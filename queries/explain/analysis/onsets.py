@@ -304,7 +304,10 @@ class _Series:
         stretches = np.split(moving, np.flatnonzero(np.diff(slopes[moving] > 0)) + 1)
         large = (each for each in stretches if abs(slopes[each].sum()) > np.ptp(slow) / 5)
         for _, alike in groupby(large, key=lambda each: slopes[each[0]] > 0):
-            first, last = np.concatenate(list(alike))[[0, -1]].tolist()
+            moves = np.concatenate(list(alike))
+            steep = moves[np.abs(slopes[moves]) >= np.abs(slopes[moves]).max() / 3]
+            # A slow drift that runs into a steep fall must not date that fall.
+            first, last = (steep if slopes[steep].sum() / slopes[moves].sum() >= 0.6 else moves)[[0, -1]].tolist()
             found.append(Change(first, last, nowhere, nowhere, slow[last] - slow[first - 1], float(scores.max())))
         found.sort(key=lambda change: change.onset or 0)
         return [self._with_windows(change, found) for change in found]

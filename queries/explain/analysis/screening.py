@@ -45,7 +45,7 @@ class Behaviour:
 
     @property
     def is_phrase(self) -> bool:
-        return self.key is not None and channel_of(np.array(self.key, np.uint64)) > 0
+        return self.key is not None and bool(channel_of(np.array(self.key, np.uint64)))
 
 
 @dataclass

@@ -171,7 +171,7 @@ class Analysis:
         if not changes:
             return None
         # Of those that are about as large as the largest, a jump says more than a trend, and then the first.
-        least = 0.7 * max(abs(change.size) for change in changes)
+        least = 0.7 * float(np.abs([change.size for change in changes]).max())
         large = [change for change in changes if abs(change.size) * (1 + change.is_abrupt) >= least]
         change = next((change for change in large if change.is_abrupt), large[0])
         return change if behaviour.is_measure else _from_first_sight(change, self.candidates.counts[index])

@@ -121,7 +121,7 @@ class Table:
 
     def within_groups(self, values: Array) -> Array:
         """Each value less its group's mean, and 0 for NaN."""
-        return np.nan_to_num(values - self.group_means(values)[self.group])
+        return np.where(np.isnan(values), 0, values - self.group_means(values)[self.group])
 
     def step_means(self, values: Array) -> tuple[Array, Array]:
         """Each column's mean, and the variance of that mean. Rollouts of one group count as dependent."""
@@ -159,7 +159,7 @@ class Table:
 
     def _logged_validation(self) -> dict[tuple[int, int], Array]:
         """verl's own figure, for a run whose validation rollouts are not on record."""
-        found = defaultdict(list)
+        found: dict[tuple[int, int], list[float]] = defaultdict(list)
         for name, points in self.metrics.items():
             for place, value in points.items() if name.startswith("val-core/") and "/mean@" in name else ():
                 found[place] += [value] * bool(np.isfinite(value))

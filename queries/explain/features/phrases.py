@@ -41,7 +41,7 @@ def channel_of(keys: Array) -> Array:
 
 
 def is_several_words(keys: Array) -> Array:
-    return (keys >> np.uint64(HASH_BITS)) & np.uint64(1) == 1
+    return np.asarray(keys & np.uint64(1 << HASH_BITS), bool)
 
 
 def index_phrases(texts: Sequence[Text], rows: Sequence[int]) -> tuple[Array, Array]:
@@ -112,7 +112,9 @@ def _phrases(texts: Sequence[Text]) -> list[_Phrases]:
 
 def _mix(values: Array) -> Array:
     mixed: Array = (values ^ values >> np.uint64(31)) * np.uint64(_BASE)
-    return (mixed ^ mixed >> np.uint64(29)) * np.uint64(_BASE)
+    mixed ^= mixed >> np.uint64(29)
+    mixed *= np.uint64(_BASE)
+    return mixed
 
 
 @functools.cache

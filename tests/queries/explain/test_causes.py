@@ -35,7 +35,7 @@ def explained(tmp_path, cause, **settings):
 )
 def test_the_first_item_names_the_cause(tmp_path, cause):
     size = {} if cause in EXPECTED else {"size": 8, "steps": 50}
-    planted, explanation = explained(tmp_path, cause, is_learning=cause == "overfitting", **size)
+    planted, explanation = explained(tmp_path, cause, is_learning=False, **size)
     first = explanation.items[0]
     assert planted.pattern.search(first.summary)
     assert (first.kind, first.cause) == EXPECTED.get(cause, (first.kind, first.cause))
