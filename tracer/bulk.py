@@ -79,7 +79,8 @@ class BulkTags:
 
     def nested_lists(self, rows: Any) -> dict[str, Any] | None:
         """The summary of an array that came as lists of lists, or None if `rows` is not a large one."""
-        shape, first = [], rows
+        shape: list[int] = []
+        first = rows
         while type(first) is list and first and len(shape) < 8:
             shape.append(len(first))
             first = first[0]

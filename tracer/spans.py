@@ -6,11 +6,11 @@ costs more than all the rest of a record, so one is made only for code that asks
 
 import os
 import random
-import time
 from typing import Any
 
 import msgspec
 from opentelemetry import trace
+from opentelemetry.sdk import trace as sdk
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Span, SpanLimits
 
@@ -41,7 +41,7 @@ class SpanJournal:
         """Its row has its name, and its trace id and parent unless it is a root."""
         row, key = operation.row, self._random_bits(64) or 1
         row.trajectory_id = row.trajectory_id or f"{self._random_bits(128) or 1:032x}"
-        row.span_id, row.started_at = f"{key:016x}", time.time_ns() // 1000
+        row.span_id, row.started_at = f"{key:016x}", _now()
         row.attributes = raw.dump(operation.attributes)
         self._channel.send(Kind.OPEN, key, row)
         self.open[key] = operation
@@ -51,7 +51,7 @@ class SpanJournal:
         if (key := int(row.span_id or "0", 16)) not in self.open:  # Its start failed, and that was counted.
             return
         try:
-            row.ended_at = time.time_ns() // 1000 if at is None else round(at * 1e6)
+            row.ended_at = _now() if at is None else round(at * 1e6)
             if isinstance(operation.sdk_span, Span):
                 _end_sdk_span(operation, operation.sdk_span)
             else:
@@ -90,6 +90,11 @@ def without_long_result(row: Row, bulk: BulkTags) -> Row:
         return row
     preview, digest = bulk.result(row.result, row.step)
     return msgspec.structs.replace(row, result=preview, result_length=len(row.result), result_digest=digest)
+
+
+def _now() -> int:
+    """In microseconds, by the clock that stamps the events of an SDK span."""
+    return int(sdk.time_ns()) // 1000  # type: ignore[attr-defined]
 
 
 def _end_sdk_span(operation: Operation[Any], span: Span) -> None:
