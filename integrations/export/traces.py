@@ -151,7 +151,7 @@ class _Trainers:
             self._writers = frozenset(alive & named or (() if self._step is None else alive))
 
     def of(self, step: int | None) -> frozenset[str]:
-        """None, once the trainer is so far ahead that it would drop this step's rollouts as stale."""
+        """Empty once the trainer is so far ahead that it would drop this step's rollouts as stale."""
         is_past = step is not None and self._step is not None and self._step - step > EARLIER_STEPS
         return frozenset() if is_past else self._writers
 

@@ -18,7 +18,9 @@ ANSWER_TIMEOUT = 60.0
 
 def join_at_first_timer() -> None:
     """Ray binds an actor's methods before anything can wrap them, and only at its first timer has it a rollouter."""
-    timer = performance._timer
+    timer = getattr(performance, "_timer", None)
+    if timer is None:
+        return  # The manager's process says that it is gone.
     has_tried = False
 
     @functools.wraps(timer)

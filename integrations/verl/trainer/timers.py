@@ -136,7 +136,7 @@ def _call_within(
 
 
 def _abort(session: Session, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not kwargs.get("reject_request"):  # Then its requests go to other servers, and none is parked.
+    if not kwargs.get("reject_request", any(args[1:])):  # Then its requests go to other servers, and none is parked.
         session.pause_generation()
     return original(*args, **kwargs)
 
