@@ -4,7 +4,7 @@ import functools
 import html
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -83,9 +83,10 @@ def plot(chart: Chart) -> Element | None:
     return el(".chart", el("rs-chart", figure=_figure(chart)), note, key=chart.title)
 
 
-def grid(charts: Sequence[Chart], columns: int = 3) -> Element:
-    """At most `columns` in a row, and fewer on a narrow screen."""
-    return el(".charts", map(plot, charts), style=f"--columns:{columns}")
+def grid(charts: Sequence[Chart], columns: int = 3, marks: tuple[Mark, ...] = ()) -> Element:
+    """At most `columns` in a row, and fewer on a narrow screen. `marks` are added to each."""
+    marked = (replace(chart, marks=chart.marks + marks) for chart in charts)
+    return el(".charts", map(plot, marked), style=f"--columns:{columns}")
 
 
 def literal(label: str) -> str:

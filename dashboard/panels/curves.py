@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from operator import attrgetter
 
 from rollscope.dashboard.data import LONG_PATIENCE, PATIENCE
@@ -50,20 +49,20 @@ def draw(runs: Mapping[str, Store]) -> Content:
         shown = [reward, _components(run, parts[run]), _end_reasons(run, points[run]), *rest]
     else:
         shown = [reward, *rest, *_components_by_run(parts), *_end_reasons_by_run(points)]
-    shown[1:1] = trainer.metric_charts(runs, HEADLINE)
+    shown[1:1] = trainer.metric_charts(runs, HEADLINE)  # beside the reward
     if not any(chart.lines for chart in shown):
         return None
-    marks, partial = jobs.marks(store, run), [point for point in found[run].rows if point.is_partial]
+    partial = [point for point in found[run].rows if point.is_partial]
     names = ", ".join(formatting.step_name(point.step, point.validate).lower() for point in partial[-SHOWN_PARTIAL:])
     left_out = bool(partial) and f" Left out as partial: {'…, ' * (len(partial) > SHOWN_PARTIAL)}{names}."
-    grid = charts.grid([replace(chart, marks=marks) for chart in shown])
+    grid = charts.grid(shown, marks=jobs.marks(store, run))
     return components.section("By step", grid, note=[hint, left_out])
 
 
 def chosen_metrics(runs: Mapping[str, Store], names: list[str]) -> Content:
     run, store = next(iter(runs.items()))
     drawn = trainer.metric_charts(runs, {name: name for name in names})
-    return charts.grid([replace(chart, marks=jobs.marks(store, run)) for chart in drawn])
+    return charts.grid(drawn, marks=jobs.marks(store, run))
 
 
 def _reward_parts(store: Store, run: str, finished: list[StepPoint]) -> list[RewardComponent]:

@@ -143,7 +143,10 @@ def step(store: Store, run: str) -> StepProgress:
         if not latest:
             live.follow(store, run)
             raise not_started()
-        url_state.settle(**url_state.step_parameters(*_seen().get("step") or latest[0]))
+        seen = _seen().get("step")  # It may be of an abandoned attempt.
+        url_state.settle(
+            **url_state.step_parameters(*seen if seen and seen[0] in store.step_versions(run) else latest[0])
+        )
     number, validate = url_state.integer("step"), url_state.text("split") == url_state.VALIDATION
     is_valid = number is not None or url_state.text("step") == url_state.NO_STEP
     splits = overview.progress_of(store, run, [number]) if is_valid else []

@@ -29,7 +29,7 @@ def show() -> None:
     request = f"{replay.trajectory_id} {url_state.text('sequence')} {turn}"
     if shown is None and url_state.text("sequence") is not None and not replay.pruned:
         raise NothingToShow("This rollout has no such sequence.", *_sequences_on_record(replay))
-    if turn is not None and replay.turns and all(other.turn != turn for other in replay.turns):
+    if shown is None and turn is not None and replay.turns and replay.turn_at(turn) is None:
         raise NothingToShow("This rollout has no such turn.", f"Its last is turn {replay.turns[-1].turn}.")
     if shown is None:
         turn = replay.turns[-1].turn if turn is None and replay.turns else turn

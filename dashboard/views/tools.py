@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 
 from rollscope.dashboard.data import LONG_PATIENCE, PATIENCE, NothingToShow
-from rollscope.dashboard.panels import charts, live, selection
+from rollscope.dashboard.panels import charts, jobs, live, selection
 from rollscope.dashboard.panels.charts import Chart
 from rollscope.dashboard.panels.timing import tool_errors
 from rollscope.dashboard.ui import components, elements, formatting, url_state
@@ -55,7 +55,9 @@ def show() -> None:
         _table(run, totals, failures) if totals else not reading and el("p.muted", "No tool call has ended."),
         bool(failures) and tool_errors.table(failures),
         charts.grid(
-            _by_run(curves) if len(runs) > 1 else _by_tool(run, curves[run], _charted(totals, failures)), columns=4
+            _by_run(curves) if len(runs) > 1 else _by_tool(run, curves[run], _charted(totals, failures)),
+            columns=4,
+            marks=jobs.marks(store, run),
         ),
         len(totals) > len(charts.PALETTE)
         and len(runs) == 1
