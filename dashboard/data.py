@@ -41,7 +41,7 @@ def current_store() -> Store:
 
 
 def warm_up() -> None:
-    """Do what the first page would wait for, while its user is still opening a browser."""
+    """Runs the first page's slow queries while the user is still opening a browser."""
     with suppress(RunError, QueryError):  # That page will say what is wrong.
         store = current_store()
         schema(store)

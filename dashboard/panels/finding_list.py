@@ -16,7 +16,7 @@ DETAIL_CHARACTERS = 400
 
 
 def address_of(finding: Finding) -> str:
-    """The narrowest place that it names."""
+    """The URL of its token, or else of its turn, group or step."""
     if finding.trajectory_id is not None and finding.token is not None:
         return url_state.tokens(finding.trajectory_id, finding.turn, finding.sequence, finding.token)
     if finding.trajectory_id is not None:

@@ -1,4 +1,4 @@
-"""Finds the run, step or rollout that the address names. Where it names none: the last one seen, or else the newest."""
+"""Finds the run, step or rollout that the URL names. The default is the last one seen, or else the newest."""
 
 import shlex
 from collections import Counter

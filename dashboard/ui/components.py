@@ -1,4 +1,4 @@
-"""The pieces that pages are made of. assets/page.css gives them their looks."""
+"""Badges, tables, folded text and the other building blocks of a page. assets/page.css styles them."""
 
 import math
 import re

@@ -62,7 +62,7 @@ def integer(name: str) -> int | None:
 
 
 def settle(**parameters: str | None) -> None:
-    """Write what a page chose by itself into the address, so that a reload leads to the same place."""
+    """Writes the defaults that a page chose into the URL, so that a reload shows the same."""
     changes = {name: value for name, value in parameters.items() if value is not None and text(name) != value}
     if changes:
         st.query_params.update(changes)
