@@ -86,8 +86,11 @@ def _values_in(text: io.TextIOWrapper) -> Iterator[Entry | Damage]:
 
 
 def _is_one_line(line: str) -> bool:
-    """A line of a pretty-printed document is indented, or does not both open and close an object."""
-    return line.lstrip("\ufeff[").startswith("{") and line.rstrip().rstrip(",]").endswith("}")
+    """A line of a document that spans several is indented, or does not hold a whole object."""
+    try:
+        return isinstance(_DECODER.raw_decode(line.lstrip("\ufeff["))[0], dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _scan(text: str, line: int) -> Iterator[Entry | Damage]:

@@ -160,7 +160,7 @@ class AtifCollector:
 
 def _decode(value: dict[str, Any]) -> atif.Trajectory:
     try:
-        return msgspec.convert(value, atif.Trajectory)
+        return msgspec.convert(value, atif.Trajectory, strict=False)
     except msgspec.ValidationError as error:
         raise ValueError(f"it is not valid ATIF ({error})") from None
 

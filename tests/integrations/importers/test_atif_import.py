@@ -119,3 +119,11 @@ def test_an_invalid_trajectory_is_reported_by_its_key(tmp_path, runs):
     assert (result.exit_code, runs.exists()) == (2, False)
     assert "t.json, line 1" in result.output
     assert "$.steps[0].source" in result.output
+
+
+def test_a_file_that_was_typed_by_hand_is_read(tmp_path, runs):
+    (file := tmp_path / "t.json").write_text(
+        '{"agent": {"name": "coder"},\n "steps": [{"source": "agent", "metrics": {"completion_tokens": 5.0}}]}\n'
+    )
+    assert invoke("import", file, "--into", runs).exit_code == 0
+    assert tuples(runs, "SELECT output_tokens FROM turns") == [(5,)]
