@@ -32,7 +32,13 @@ WITH wanted AS MATERIALIZED (
     SELECT 'generate' AS kind, * EXCLUDE (metadata), metadata ->> '$.stop_reason' AS stop_reason FROM generated
     UNION ALL BY NAME
     SELECT 'tool' AS kind, call.*, delivery.text AS delivered
-    FROM (FROM stored.tool_calls WHERE run = $run AND step IS NOT DISTINCT FROM $step) AS call
+    FROM (
+        SELECT * REPLACE (
+            coalesce((SELECT any_value(text) FROM stored.long_results WHERE $content AND digest = result_digest), result) AS result
+        )
+        FROM stored.tool_calls SEMI JOIN wanted USING (trajectory_id)
+        WHERE run = $run AND step IS NOT DISTINCT FROM $step
+    ) AS call
     LEFT JOIN (
         FROM stored.deliveries WHERE run = $run AND step IS NOT DISTINCT FROM $step AND text IS NOT NULL
     ) AS delivery USING (trajectory_id, span_id)
