@@ -11,7 +11,6 @@ import contextlib
 import gc
 import json
 import logging
-import resource
 import sys
 import threading
 import time
@@ -99,7 +98,7 @@ async def measure(name, shape, rounds, model, directory):
             measured.append(
                 (baseline, caller if floor_before is None else system.server.seconds - floor_before, background)
             )
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        peak = _peak_memory("self")
         helper_peak = _peak_memory(system.helper.pid) if system.helper else 0
     finally:
         helper_seconds = (system.close() or helper_before) - helper_before

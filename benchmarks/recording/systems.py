@@ -79,7 +79,7 @@ class Rollscope(Stock):
         from support.runs import tuples
 
         assert tuples(self.recorder.directory, "FROM losses") == []
-        return tuples(self.recorder.directory, "SELECT count(*) FROM spans WHERE status = 'ok'")[0][0]
+        return tuples(self.recorder.directory, "SELECT count(*) FROM spans WHERE ended_at IS NOT NULL")[0][0]
 
     def stored_bytes(self):
         return sum(path.stat().st_size for path in self.recorder.directory.rglob("*") if path.is_file())
