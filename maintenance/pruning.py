@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import shutil
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -19,6 +20,7 @@ from rollscope.maintenance.unused_blobs import BlobLedger
 from rollscope.queries.store import Store
 from rollscope.queries.store.discovery import find_runs
 from rollscope.queries.store.step_cache import fetch_by_step
+from rollscope.queries.store.step_files import FOLDER as CACHE_FOLDER
 from rollscope.queries.store.step_index import Step
 from rollscope.tracer.format.layout import SegmentId
 from rollscope.tracer.format.sealed import SealedSegment
@@ -93,6 +95,7 @@ class Pruner:
     def apply(self, plan: Plan, on_batch: Callable[[], object] = lambda: None) -> None:
         follower = self._store.runs[plan.run]
         with sole_pruner(follower.directory):
+            shutil.rmtree(follower.directory.path / CACHE_FOLDER, ignore_errors=True)  # It quotes the text that goes.
             for batch in plan.batches:
                 strip_rollouts(follower.directory, batch)
                 on_batch()

@@ -53,7 +53,7 @@ def find_jobs(
     statuses: Mapping[str, WriterStatus], running: Collection[str], steps: Mapping[str, WriterSteps]
 ) -> list[Job]:
     """`running` are the writers that still live. Those without a status, as an import's, are one job, and the last."""
-    jobs = []
+    jobs: list[Job] = []
     for writers in _group_writers(statuses, running):
         own = [statuses[writer] for writer in writers]
         ended_at = max(status.heard_at for status in own) if set(writers).isdisjoint(running) else None

@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
+from playwright.sync_api import expect
 
 from rollscope.demo.job import Job
 from rollscope.demo.processes import Processes
@@ -17,6 +18,7 @@ from rollscope.demo.runner import free_port
 from rollscope.queries import Store
 from rollscope.queries.reports import overview
 from rollscope.queries.reports.jobs import jobs_of
+from support.browser import chart, dashboard, points
 from support.runs import eventually, tuples
 from support.training import TRAINING_PATIENCE, train
 
@@ -57,6 +59,16 @@ def test_the_views_show_two_jobs_and_the_curve_each_step_once(resumed):
     curve = {point.step: point.reward for point in overview.step_curves(store, RUN) if not point.validate}
     assert curve == pytest.approx({step: dumped_reward(resumed, step) for step in (1, 2)})
     assert "trainer.resume_mode" in {change.key for change in jobs_of(store, RUN)[1].config_changes}
+
+
+def test_the_dashboard_shows_the_restart_and_each_step_once(resumed, page):
+    with dashboard(resumed.run) as url:
+        page.goto(url)
+        expect(chart(page, "Mean reward").locator(".annotation")).to_have_text("job 2")
+        steps, rewards = points(page, "Mean reward")[0]
+        assert (steps, rewards) == ([1, 2], pytest.approx([dumped_reward(resumed, step) for step in steps]))
+        page.get_by_role("link", name="open this attempt").click()
+        expect(page.get_by_text("This is job 1 alone")).to_be_visible()
 
 
 def dumped_reward(job, step):

@@ -44,8 +44,8 @@ def contents_of(tables: Mapping[str, pa.Table], damaged: int = 0) -> Contents:
                 if value is not None:
                     found[step][columns[column]].add(value)
     steps = [
-        StepContents(step, *(sorted(lists[key]) for key in ("trajectories", "groups", "updated_groups")))
-        for step, lists in found.items()
+        StepContents(step, sorted(ids["trajectories"]), sorted(ids["groups"]), sorted(ids["updated_groups"]))
+        for step, ids in found.items()
     ]
     if "trajectories" in tables:
         count_splits(steps, tables["trajectories"])
