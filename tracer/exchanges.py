@@ -11,6 +11,7 @@ from rollscope.tracer.failures import FailureRule
 from rollscope.tracer.format.records import DeliveryRow, TemplateMismatchRow, ToolCallRow, TrajectoryRow, TurnRow
 from rollscope.tracer.operations import SpanRecorder, ToolCall, Turn, WrittenCall
 from rollscope.tracer.text import storable
+from rollscope.tracer.tokens.chat_template import Mismatch
 from rollscope.tracer.tokens.contexts import Placement
 from rollscope.tracer.tokens.deliveries import Delivery, find_deliveries, resembles
 from rollscope.tracer.tokens.deltas import WIDTH, unpack
@@ -54,11 +55,13 @@ class ExchangeReader:
             observation = _observation(exchange, vocabulary)
             closing = _closing_token(exchange, vocabulary)
             # The model's last token may be the header of the message that follows.
-            text = closing + observation if exchange.parent and exchange.parent.row.loose_tokens else observation
-            unclaimed = self._match_results(exchange, text, _after_last_reply(split_observation(text)))
+            is_header = exchange.parent is not None and bool(exchange.parent.row.loose_tokens)
+            text = closing + observation if is_header else observation
+            messages = split_observation(text)
+            unclaimed = self._match_results(exchange, text, _after_last_reply(messages))
             self._record_unseen(exchange, _results_among(unclaimed))
-            if observation:
-                self._check_template(exchange, closing + observation, vocabulary)
+            if observation and (template := vocabulary.chat_template) and self._is_comparable(exchange):
+                self._record_mismatch(exchange.turn, template.compare(text, messages, "" if is_header else closing))
 
     def _match_results(self, exchange: Exchange, observation: str, messages: list[Message]) -> list[Message]:
         """Record the delivery of each observed call. Returns the messages that are about none of them."""
@@ -70,7 +73,8 @@ class ExchangeReader:
         if exchange.placement.is_rewrite:  # What stands in a result's place there is a placeholder or a summary.
             return unclaimed
         # The loop may have reformatted a result, or worded an error. Their order counts only if none is missing.
-        waiting = sorted([*missing, *exchange.written], key=_position)
+        waiting: list[ToolCall | WrittenCall] = [*missing, *exchange.written]
+        waiting.sort(key=_position)
         answers = _results_among(unclaimed)
         for index, answer in enumerate(answers):
             if len(waiting) == len(answers):
@@ -152,15 +156,15 @@ class ExchangeReader:
             arguments=storable(call.arguments) if isinstance(call.arguments, str) else raw.encode(call.arguments),
         )
 
-    def _check_template(self, exchange: Exchange, observation: str, vocabulary: Vocabulary) -> None:
-        turn, parent = exchange.turn, exchange.placement.parent
-        if self._has_template_mismatch or vocabulary.chat_template is None or exchange.placement.is_rewrite:
-            return
-        if parent is None or not parent.output_ids or parent.finish_reason != "stop":
-            return
-        if any(MARKER.search(call.expected or "") for call in exchange.calls):
-            return
-        if mismatch := vocabulary.chat_template.compare(observation):
+    def _is_comparable(self, exchange: Exchange) -> bool:
+        """Whether the prompt appends to a finished reply, and no result could be mistaken for the template's text."""
+        parent = exchange.placement.parent
+        if self._has_template_mismatch or exchange.placement.is_rewrite or not parent or parent.finish_reason != "stop":
+            return False
+        return not any(MARKER.search(call.expected or "") for call in exchange.calls)
+
+    def _record_mismatch(self, turn: TurnRow, mismatch: Mismatch | None) -> None:
+        if mismatch is not None:
             self._has_template_mismatch = True
             row = TemplateMismatchRow(trajectory_id=turn.trajectory_id, step=turn.step, turn=turn.turn)
             row.token, (row.expected, row.found) = turn.shared_tokens, mismatch

@@ -52,7 +52,7 @@ def attach(trajectory_id: str | None) -> Iterator["Trajectory | None"]:
     With None, or with an id that no such rollout has, the block is part of none.
     """
     trajectory = _entered.get(trajectory_id) if isinstance(trajectory_id, str) else None
-    tokens = _current.set(trajectory), _attached.set(trajectory and trajectory.id)
+    tokens = _current.set(trajectory), _attached.set(trajectory_id)
     try:
         yield current_trajectory()
     finally:
@@ -189,7 +189,7 @@ class Trajectory(Operation[TrajectoryRow]):
         return True
 
     def _read_exchange(self, turn: TurnRow, placement: Placement, previous: Turn | None) -> None:
-        parent = placement.parent and self.turns[placement.parent.turn]
+        parent = None if placement.parent is None else self.turns[placement.parent.turn]
         # A loop that goes back to an earlier turn makes that branch's calls after its latest one.
         sources = {each.row.context for each in (parent, previous) if parent and each}
         if placement.context is not None:
@@ -307,7 +307,7 @@ class Trajectory(Operation[TrajectoryRow]):
         return None if given is None else storable(str(given))
 
     def _context_of(self, turn: Turn | None) -> Context | None:
-        return turn and self._tree.contexts[turn.row.context]
+        return None if turn is None else self._tree.contexts[turn.row.context]
 
     def reward(self) -> Reward:
         """Start computing the reward. The latest one becomes the trajectory's."""

@@ -6,9 +6,10 @@ from rollscope.queries.conversation.trained_tokens import Origin, TrainedSequenc
 
 def context_of(replay: Replay, turn: int | None) -> TrainedSequence | None:
     """Its prompt and output, with no mask. None if their ids are not on record."""
-    last = replay.turn_at(turn)
-    prompt = last and replay.prompt_ids(last)
-    if last is None or prompt is None or not (ids := prompt + last.output_ids):
+    if (last := replay.turn_at(turn)) is None:
+        return None
+    prompt = replay.prompt_ids(last)
+    if prompt is None or not (ids := prompt + last.output_ids):
         return None
     line = [last]
     while line[-1].shared_tokens and (parent := replay.parent_of(line[-1])):

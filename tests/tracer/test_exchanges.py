@@ -317,4 +317,6 @@ END = "<|im_end|>"
     ],
 )
 def test_glue_is_held_against_the_chat_template(template, observation, is_wrong):
-    assert (ChatTemplate(Template(template)).compare(observation) is not None) is is_wrong
+    assert (
+        ChatTemplate(Template(template)).compare(observation, split_observation(observation)) is not None
+    ) is is_wrong

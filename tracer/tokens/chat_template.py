@@ -1,6 +1,6 @@
 """Compares what a loop puts between two replies with what the chat template puts there.
 
-The messages' own text is left out on both sides, so the template is rendered once for each run of roles.
+The messages' own text is left out on both sides, so what is left repeats, and each form of it is compared once.
 """
 
 import functools
@@ -26,14 +26,25 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None) -> None:
         """Only `apply_chat_template(tokenize=False)` is called, which is safe beside the loop's own use."""
         self._tokenizer, self._options = tokenizer, dict(options or {})
-        self._render = functools.lru_cache(256)(self._render)  # type: ignore[method-assign]
+        self._compare_glue = functools.lru_cache(256)(self._compare)
 
-    def compare(self, observation: str) -> Mismatch | None:
-        """`observation` starts with the reply's last token. None if it is right, or if that cannot be told."""
-        found = _after_closing_token(observation)
+    def compare(self, observation: str, messages: list[Message], closing: str = "") -> Mismatch | None:
+        """None if it is right, or if that cannot be told. The reply's last token is `closing`, or starts the text."""
+        parts, position = [closing], 0
+        for message in messages:
+            if message.role not in (None, "assistant") and not _is_plain(message):
+                return None
+            if message.text and message.role != "system":
+                parts += [observation[position : message.start], _TEXT]
+                position = message.start + len(message.text)
+        glue = "".join([*parts, observation[position:]])
+        return self._compare_glue(glue) if len(glue) <= MAX_GLUE_CHARACTERS else None
+
+    def _compare(self, glue: str) -> Mismatch | None:
+        found = _after_closing_token(glue)
         messages = split_observation(found)
         said = [message for message in messages if message.role not in (None, "assistant")]
-        if not 0 < len(said) <= MAX_MESSAGES or not all(map(_is_plain, said)):
+        if not 0 < len(said) <= MAX_MESSAGES:
             return None
         if any(message.role == "assistant" for message in messages[:-1]):
             return None
@@ -48,8 +59,6 @@ class ChatTemplate:
         if any(message.is_tagged > probe.is_tagged for message, probe in zip(said, probes, strict=True)):
             return None  # The tags are the loop's own, and so part of the text.
         expected, found = _glue(expected, rendered), _glue(found, messages)
-        if len(found) > MAX_GLUE_CHARACTERS:
-            return None
         pattern = rf"\s*{_TEXT}\s*".join(map(re.escape, expected.split(_TEXT)))
         return None if re.fullmatch(pattern, found) else Mismatch(expected, found)
 

@@ -4,6 +4,7 @@ import json
 import re
 import unicodedata
 from bisect import bisect_left
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from rollscope.tracer.tokens.observations import Message
@@ -51,8 +52,8 @@ class _Unread:
         self._bodies = [(message.start, message.start + len(message.text)) for message in messages]
 
     def take_message(self, result: str) -> str | None:
-        spellings = _spellings(result)
-        message = next((message for message in self.messages if message.text in spellings), None)
+        equal = (message for spelling in _spellings(result) for message in self.messages if message.text == spelling)
+        message = next(equal, None)
         if message is None:
             return None
         self._take(message.start, len(message.text))
@@ -97,11 +98,12 @@ class _Unread:
         self.messages = [m for m in self.messages if m.start + len(m.text) <= start or start + length <= m.start]
 
 
-def _spellings(result: str) -> tuple[str, ...]:
+def _spellings(result: str) -> Iterator[str]:
     """Templates trim a message or write it as a JSON string, and tokenizers normalise it."""
-    trimmed = result.strip()
-    normal = unicodedata.normalize("NFC", trimmed), unicodedata.normalize("NFKC", trimmed)
-    return tuple(dict.fromkeys((trimmed, *normal, json.dumps(result, ensure_ascii=False), json.dumps(result))))
+    yield (trimmed := result.strip())
+    yield json.dumps(result, ensure_ascii=False)
+    if not result.isascii():
+        yield from (unicodedata.normalize("NFC", trimmed), unicodedata.normalize("NFKC", trimmed), json.dumps(result))
 
 
 def find_shown(result: str, prompt_text: str) -> str | None:

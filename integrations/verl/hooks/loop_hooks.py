@@ -22,8 +22,8 @@ from rollscope.tracer.tokens.deltas import pack
 
 async def extract_tool_calls(original: Wrapper, parser: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Around `ToolParser.extract_tool_calls`. Only the first parse of a turn counts."""
-    rollout, ids = current_rollout(), args[0] if args else kwargs.get("responses_ids")
-    turn = None
+    rollout, turn = current_rollout(), None
+    ids: Any = args[0] if args else kwargs.get("responses_ids")
     if rollout is not None:
         with rollout.guard("the calls that the model wrote"):
             turn = _turn_that_wrote(rollout.trajectory, ids)
