@@ -270,7 +270,7 @@ async def test_a_reply_that_was_cut_or_aborted_is_no_answer(model, tmp_path, run
     assert endings == [("response_length",)] * 3 + [("aborted",)] * 2
     assert tuples(run, "SELECT status, error LIKE '%length limit%' FROM tool_calls") == [("dropped", True)]
     kinds = dict(tuples(run, "SELECT kind, count(*) FROM findings GROUP BY ALL"))
-    assert (kinds["cut_reply"], kinds["aborted_reply"], kinds.get("malformed_call")) == (3, 2, None)
+    assert kinds == {"cut_reply": 3, "aborted_reply": 2, "dropped_call": 1}
 
 
 class CutsItsPrompt(AgentLoopBase):
