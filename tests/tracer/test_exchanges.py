@@ -6,7 +6,7 @@ import time
 
 import jinja2
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollscope.tracer import FailureRule, Recorder, attach, current_trajectory, tool
@@ -90,6 +90,16 @@ def test_only_results_that_are_there_are_delivered(calls):
     texts, kept = [text for text, _ in calls], [text for text, is_kept in calls if is_kept]
     found = delivered(texts, results(*kept) if kept else from_user("Go on."))
     assert sorted(each for each in found if each) == sorted((text, 1) for text in kept)
+
+
+AWKWARD = ["</tool_response>", "<|im_end|>", "assistant", "\n\n", " ", "é", "the same long phrase ", "x" * 15]
+
+
+@settings(max_examples=500)
+@given(st.lists(st.lists(st.sampled_from(AWKWARD), max_size=4).map("".join), min_size=1, max_size=3), st.booleans())
+def test_results_that_look_like_the_template_are_delivered_once(texts, share_a_message):
+    apart = "".join(results(text).removesuffix(f"\n{OPEN_REPLY}") for text in texts) + f"\n{OPEN_REPLY}"
+    assert delivered(texts, results(*texts) if share_a_message else apart) == [(text, 1) for text in texts]
 
 
 def test_a_cut_result_goes_to_the_call_that_it_is_from():

@@ -32,12 +32,14 @@ def find_deliveries(
         (index for index, text in enumerate(results) if text is not None), key=lambda i: -len(results[i] or "")
     )
     unread = _Unread(observation, messages)
-    for look in (unread.take_message, unread.take_whole, unread.take_part):
-        if look == unread.take_part:  # Results may begin alike, and a part belongs to the one that has most of it.
-            order.sort(key=lambda index: 0 if found[index] else -len(unread.part_of(results[index] or "")))
-        for index in order:
-            if found[index] is None and (shown := look(results[index] or "")) is not None:
-                found[index] = Delivery(shown)
+    for index in order:
+        if (shown := unread.take_whole(results[index] or "")) is not None:
+            found[index] = Delivery(shown)
+    # Results may begin alike, and a part belongs to the one that has most of it.
+    missing = [index for index in order if found[index] is None]
+    for index in sorted(missing, key=lambda index: -len(unread.part_of(results[index] or ""))):
+        if (shown := unread.take_part(results[index] or "")) is not None:
+            found[index] = Delivery(shown)
     for index in order:
         if delivery := found[index]:
             found[index] = delivery._replace(copies=1 + unread.take_copies(delivery.text))
@@ -61,23 +63,28 @@ class _Unread:
         return result
 
     def take_whole(self, result: str) -> str | None:
+        if self.take_message(result) is not None:
+            return result
         if not result.strip():
             return result if self._text else None
         return result if any(self._take_text(spelling) for spelling in _spellings(result)) else None
 
     def part_of(self, result: str) -> str:
-        return (len(result) > MIN_MATCH and find_shown(result, self._text)) or ""
+        shown = find_shown(result, self._text) if len(result) > MIN_MATCH else None
+        return (shown or "").partition(_TAKEN)[0]
 
     def take_part(self, result: str) -> str | None:
         shown = self.part_of(result)
         return shown if shown.strip() and self._take_text(shown.strip()) else None
 
     def take_copies(self, shown: str) -> int:
+        """A short result is repeated only by a message of its own, and a long one only within a message's text."""
         copies, shown = 0, shown.strip()
-        # A short result is repeated only by a message of its own.
-        while shown and (self._take_text(shown) if len(shown) >= MIN_MATCH else self.take_message(shown)):
-            copies += 1
-        return copies
+        if len(shown) < MIN_MATCH:
+            while shown and self.take_message(shown):
+                copies += 1
+            return copies
+        return sum(self._text.count(shown, start, stop) for start, stop in self._bodies)
 
     def _take_text(self, text: str) -> bool:
         if len(text) >= MIN_MATCH:

@@ -217,6 +217,8 @@ def test_healthy_rollouts_give_no_finding(request, tmp_path, run, tokenizer, cou
     asyncio.run(roll_out_all())
     assert tuples(run, AUDIT) == []
     assert tuples(run, "SELECT count(DISTINCT trajectory_id) FROM audit.sequences") == [(4 * count,)]
+    assert tuples(run, "SELECT count(*) FROM turns WHERE context > 0") == [(0,)]
+    assert tuples(run, "SELECT count(*) FROM tool_calls WHERE source = 'inferred'") == [(0,)]
     endings = {reason for (reason,) in tuples(run, "SELECT end_reason FROM trajectories")}
     assert endings >= {"answered", "response_length", "max_turns"}
     assert sorted(tuples(run, "SELECT DISTINCT kind FROM compressions")) == [("sliding_window",), ("summary",)]

@@ -30,7 +30,11 @@ WITH replies AS (
         ]) AS called_names
     FROM replies
 ), results AS MATERIALIZED (
-    SELECT run, step, trajectory_id, turn, coalesce(delivered, result) AS text FROM tool_calls
+    SELECT
+        run, call.step, trajectory_id, turn, coalesce(delivery.text, result) AS text,
+        result_digest IS NOT NULL AND delivery.text IS NULL AS is_preview  -- The rest of a long result is not loaded.
+    FROM stored.tool_calls AS call
+    LEFT JOIN stored.deliveries AS delivery USING (run, trajectory_id, span_id)
     SEMI JOIN (FROM signs WHERE len(blocks) > 0) USING (run, trajectory_id)
 ), unread AS MATERIALIZED (
     -- A reply that nothing follows, and that holds no call on record. Single-turn training scores such text as it is.
@@ -69,7 +73,7 @@ WHERE answers_itself OR (
     ))
     AND NOT EXISTS (
         FROM results WHERE (results.run, results.trajectory_id) = (own.run, own.trajectory_id)
-            AND results.turn < own.turn AND contains(results.text, block.text)
+            AND results.turn < own.turn AND (is_preview OR contains(results.text, block.text))
     )
 )
 UNION ALL
