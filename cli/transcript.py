@@ -16,6 +16,8 @@ from rollscope.tracer.text import one_line, printable
 
 TREE_INDENT = "| "
 DEEPEST_INDENT = 8
+PART_OVERHEAD = 70  # characters of a cut text's title, note and indents
+FEWEST_PARTS = 20
 
 _SEVERITY_COLOURS = {"error": "red", "warning": "yellow", "info": "blue"}
 _FINISH_REASONS = {"length": "cut at the length limit", "abort": "aborted by the engine"}
@@ -67,6 +69,8 @@ def transcript(
     ]
     count, limit = fit(lengths, max_characters, overheads)
     count = max(count - 1, 1)
+    if limit is not None and max_characters is not None and turns:
+        turns[0] = _ends(turns[0], max(max_characters // (limit + PART_OVERHEAD), FEWEST_PARTS))
     yield from _lines(head, limit)
     for (depth, _), parts in zip(shown[:count], turns, strict=False):
         yield from ((TREE_INDENT * min(depth, DEEPEST_INDENT) + line) for line in _lines(parts, limit))
@@ -75,6 +79,17 @@ def transcript(
         rest = [turn.turn for _, turn in shown[count:]]
         left_out = f", and {len(rest):,} turns are left out, from {min(rest)} to {max(rest)}" if rest else ""
         yield f"\n(Texts over {limit:,} characters are cut in the middle{left_out}. {advice})"
+
+
+def _ends(parts: list[_Part], most: int) -> list[_Part]:
+    """For a turn that is too long even with its texts cut, as one whose prompt has hundreds of messages."""
+    if len(parts) <= most:
+        return parts
+    return [
+        *parts[: most // 2],
+        f"[… {len(parts) - most // 2 * 2:,} messages and calls left out …]",
+        *parts[-(most // 2) :],
+    ]
 
 
 def _lines(parts: list[_Part], limit: int | None) -> Iterator[str]:

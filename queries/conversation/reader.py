@@ -167,11 +167,22 @@ class Conversation:
         if self.speller is None or not len(exchange.added):
             prompt = _imported_prompt(exchange, recorded)
             is_repeat = bool(history.messages) and prompt.messages[:1] == history.messages[:1]
-        elif is_repeat := self.is_rewrite(exchange.turn):
-            prompt = self._rewritten_prompt(exchange, recorded, reply)
+        elif (new_ids := self._ids_after_reply(exchange)) is not None:
+            return split_prompt(self._marked(new_ids), recorded, next_role or "user")
         else:
-            prompt = split_prompt(self._marked(exchange.added), recorded, next_role or "user")
+            prompt, is_repeat = self._rewritten_prompt(exchange, recorded, reply), True
         return Prompt(history.unseen(prompt.messages, reply), prompt.reply_opening) if is_repeat else prompt
+
+    def _ids_after_reply(self, exchange: Exchange) -> Ids | None:
+        """What a prompt has after its parent's reply, if all before that is as it was or has slid out of a window."""
+        if exchange.parent is None or not self.is_rewrite(exchange.turn):
+            return exchange.added
+        parent = self.exchanges[exchange.parent]
+        found = exchange.added.tobytes().rfind(parent.said.tobytes()) if len(parent.said) else -1
+        if found < 0 or found % parent.said.itemsize or (before := self.context_ids(parent.turn)) is None:
+            return None
+        end = found // parent.said.itemsize + len(parent.said)
+        return exchange.added[end:] if np.array_equal(exchange.added[:end], before[-end:]) else None
 
     def _rewritten_prompt(self, exchange: Exchange, recorded: list[Recorded], reply: Message | None) -> Prompt:
         """It is read from the start of the message in which it first differs."""

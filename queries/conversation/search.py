@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, count
 from statistics import fmean
 from typing import NamedTuple
@@ -29,6 +29,7 @@ class Query:
     pattern: str
     regex: bool = False
     role: str | None = None
+    with_framing: bool = False  # It also looks in what the chat template puts around a message.
 
     def check(self) -> None:
         """Raises `ValueError` with what is wrong."""
@@ -43,8 +44,11 @@ class Query:
 
     def matching(self, messages: Iterable[Message]) -> list[Message]:
         chosen = [message for message in messages if self.role in (None, message.role)]
-        found = pc.match_substring_regex(pa.array([each.text for each in chosen], pa.large_string()), self._expression)
+        found = pc.match_substring_regex(pa.array(list(map(self.text_of, chosen)), pa.large_string()), self._expression)
         return [chosen[index] for index in pc.indices_nonzero(found).to_pylist()]
+
+    def text_of(self, message: Message) -> str:
+        return message.opening + message.text + message.closing if self.with_framing else message.text
 
     def spans(self, text: str) -> list[tuple[int, int]]:
         """Where each match starts and stops."""
@@ -108,14 +112,15 @@ def search_rollouts(store: Store, run: str, steps: list[Step], query: Query) -> 
 
 
 def search(store: Store, run: str, steps: list[Step], query: Query | str) -> list[Hit]:
-    """Each rollout's first hit. Literal text without a role is also looked for in calls, errors and ids."""
+    """Each rollout's first hit. Literal text without a role also matches framing, calls, errors and ids."""
     query = Query(query) if isinstance(query, str) else query
     hits = []
     if not query.regex and query.role is None:
+        query = replace(query, with_framing=True)
         hits = store.fetch("conversation/search_text", Hit, run=run, steps=steps, text=query.pattern, margin=MARGIN)
     for rollout in search_rollouts(store, run, steps, query):
         for first in rollout.matches[:1]:
-            hits.append(Hit(rollout.trajectory_id, first.turn, query.excerpt(first.text), first.role))
+            hits.append(Hit(rollout.trajectory_id, first.turn, query.excerpt(query.text_of(first)), first.role))
     latest_first = sorted(hits, key=lambda hit: -1 if hit.turn is None else hit.turn, reverse=True)
     return list({hit.trajectory_id: hit for hit in latest_first}.values())
 
