@@ -207,6 +207,7 @@ class _Counts:
         self._advantages = np.zeros((2, 9, total))  # their sum, and its variance if the behaviour were irrelevant
         self._dispersion = np.zeros((2, total))  # between groups, and as it would be if rollouts were independent
         self.signatures = np.zeros(total)  # equal for behaviours of the very same rollouts
+        self._is_mixed = np.zeros(total, bool)
         self._table, self._bins = table, design.bins
         self._random = np.random.default_rng(0).integers(1 << 20, size=len(table.ids)).astype(float)
 
@@ -220,6 +221,9 @@ class _Counts:
             if unnamed.intersection(own[channel_of(own) == 0].tolist()):
                 self.names |= {key: name for key, name in decode_names(summary.names).items() if key in unnamed}
                 unnamed -= self.names.keys()
+        for key in keys[self._is_mixed[: len(keys)] & (channel_of(keys) == 0)].tolist():
+            if self.names[key].family == "data":  # It differs within a group, and so does not come from the dataset.
+                self.names[key] = self.names[key]._replace(family="metadata")
         self.by_bin = self._by_bin.T
         # What never varies within a step may belong to the prompt for all we know.
         group_size = float(np.mean(table.group_sizes[table.group]))
@@ -246,6 +250,7 @@ class _Counts:
         summed, signature = (matrix @ np.column_stack([advantages, self._random[rows]])).T
 
         self._by_bin[self._bins[column], places] += count
+        self._is_mixed[places] |= squares < in_size
         self.signatures[places] += signature
         self._advantages[0, self.eighths[column], places] += summed
         self._advantages[1, self.eighths[column], places] += in_spread - squares_in_spread

@@ -17,6 +17,7 @@ from rollscope.queries.store import Store
 from rollscope.queries.store.step_index import Step
 
 MEASURES = 80
+SHORTEST_SECONDS = 0.02  # Times that never reach this measure only the recording.
 SUMMARIES_IN_MEMORY = 64 << 20  # bytes
 NO_END = 2**62
 STEP_RANGE = re.compile(r"\s*(\d{0,18}):(\d{0,18})\s*")
@@ -182,7 +183,18 @@ class Table:
             for name, values in summary.measures:
                 if name in columns and not (summary.is_pruned and "characters" in name.words):
                     columns[name][start : start + len(summary.ids)] = _finite(np.frombuffer(values, "<f4"))
-        return {name: values for name, values in columns.items() if not self._is_counter(name, values)}
+        return {
+            self._refiled(name, values): values
+            for name, values in columns.items()
+            if not self._is_counter(name, values) and (name.family != "time" or np.any(values >= SHORTEST_SECONDS))
+        }
+
+    def _refiled(self, name: Name, values: Array) -> Name:
+        """What differs between the rollouts of one prompt does not come from the dataset."""
+        varies = name.family == "data" and np.abs(self.within_groups(values)).max() > 1e-4 * np.nanmax(
+            np.abs(values), initial=0
+        )
+        return name._replace(family="metadata") if varies else name
 
     def _is_counter(self, name: Name, values: Array) -> bool:
         """Whether it is metadata that counts steps, rows or seconds: each step's values lie beyond the last one's."""
