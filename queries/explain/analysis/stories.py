@@ -207,11 +207,15 @@ class Analysis:
 
     def _is_an_answer(self, index: int, effect: Effect) -> bool:
         """The right answer to a few prompts is paid for too. On those prompts, nothing else wins."""
-        if not self.behaviour(index).is_phrase or effect.advantage < 0 or np.isnan(effect.reward_with):
+        table, has = self.table, self.candidates.has(index)
+        is_rare = np.mean(np.bincount(table.group, has) > 0) < 0.15
+        if not (is_rare and self.behaviour(index).is_phrase and effect.advantage > 0):
             return False
-        lowest, usual = np.nanquantile(self.table.reward, 0.05), mean(self.table.reward)
-        is_rare = effect.groups < 0.15 * len(self.table.group_sizes)
-        return bool(is_rare and effect.reward_without - lowest < (usual - lowest) / 20)
+        if np.unique(table.prompt[has], return_counts=True)[1].max() > has.sum() / 2:
+            return True
+        of_others = mean(table.group_means(np.where(has, np.nan, table.reward))[table.group[has]])
+        lowest = np.nanquantile(table.reward, 0.05) if not np.isnan(of_others) else np.nan
+        return bool(of_others - lowest < (mean(table.reward) - lowest) / 5)
 
     def _effect_of(self, index: int, columns: Array) -> Effect | None:
         among, behaviour = self.table.rows_of(columns), self.behaviour(index)
