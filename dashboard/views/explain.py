@@ -9,11 +9,11 @@ from rollscope.dashboard.data import PATIENCE, NothingToShow, current_store
 from rollscope.dashboard.panels import charts, live, selection
 from rollscope.dashboard.ui import components, elements, formatting, url_state
 from rollscope.dashboard.ui.elements import Content, Element, el
-from rollscope.queries import RunError, Store
+from rollscope.queries import Store
 from rollscope.queries.checks.findings import FindingGroup
 from rollscope.queries.conversation.search import Query
 from rollscope.queries.explain import Curve, Example, Explanation, Item, Part, parse_steps
-from rollscope.queries.explain.live import as_groups, explanation_so_far, is_worth_explaining
+from rollscope.queries.explain.live import SoFar, as_groups, explanation_so_far, is_worth_explaining
 from rollscope.queries.explain.prompts import STATUSES, PromptHistory, prompt_history, write_csv
 
 FIRST_PATIENCE = 1.0
@@ -34,11 +34,10 @@ def show() -> None:
     if not store.step_versions(run):
         raise selection.not_started()
     part, against = _parts(store, run)
-    try:
-        found = explanation_so_far(part, against, patience=FIRST_PATIENCE)
-    except RunError as error:
-        raise NothingToShow("These cannot be compared.", str(error)) from None
+    found = explanation_so_far(part, against, patience=FIRST_PATIENCE)
     live.redraw_while(not found.is_final)
+    if found.error is not None:
+        raise NothingToShow("This cannot be explained.", str(found.error))
     if found.explanation is None:
         total = sum(len(each.chosen_steps()) for each in (part, against) if each)
         raise NothingToShow("Reading the rollouts.", f"{found.steps_read:,} of {total:,} steps so far.")
@@ -60,10 +59,12 @@ def show() -> None:
 
 def first_item(store: Store, run: str) -> Content:
     """For the top of the overview."""
-    explanation = _in_passing(store, run)
-    if explanation is None or not explanation.items:
+    found = _in_passing(store, run)
+    if found and found.error:
+        return components.notice("warning", "What changed could not be worked out.", str(found.error))
+    if not (found and found.explanation and found.explanation.items):
         return None
-    item, count = explanation.items[0], len(explanation.items)
+    item, count = found.explanation.items[0], len(found.explanation.items)
     more = components.link(
         "See the evidence" + f", and {count - 1} more" * (count > 1), url_state.address("explain", run=run)
     )
@@ -73,16 +74,16 @@ def first_item(store: Store, run: str) -> Content:
 
 def warnings_so_far(store: Store, run: str) -> list[FindingGroup]:
     """For the lists of findings."""
-    explanation = _in_passing(store, run)
-    return as_groups(explanation) if explanation else []
+    found = _in_passing(store, run)
+    return as_groups(found.explanation) if found and found.explanation else []
 
 
-def _in_passing(store: Store, run: str) -> Explanation | None:
+def _in_passing(store: Store, run: str) -> SoFar | None:
     if not is_worth_explaining(store, run):
         return None
     found = explanation_so_far(Part(store, run))
     live.redraw_while(not found.is_final)
-    return found.explanation
+    return found
 
 
 def _parts(store: Store, run: str) -> tuple[Part, Part | None]:

@@ -26,6 +26,7 @@ class SoFar:
     explanation: Explanation | None  # the latest, which may lack the newest steps
     is_final: bool
     steps_read: int
+    error: Exception | None  # why the latest try failed. It is not raised, so that it cannot stop `watch`.
 
 
 def explanation_so_far(part: Part, against: Part | None = None, *, patience: float = 0.0) -> SoFar:
@@ -69,6 +70,7 @@ class Announcer:
     def __init__(self) -> None:
         self._onsets: dict[tuple[str, str], list[int]] = defaultdict(list)
         self._followed: set[str] = set()
+        self._failed: set[str] = set()
 
     def news(self, store: Store) -> list[str]:
         """It does not wait for the analysis, so call it again and again."""
@@ -78,8 +80,13 @@ class Announcer:
         self._followed |= set(sorted(store.runs, key=lambda name: store.runs[name].last_activity())[-1:])
         messages = []
         for run in sorted(self._followed & store.runs.keys()):
-            explanation = explanation_so_far(Part(store, run)).explanation if is_worth_explaining(store, run) else None
-            for finding in explanation.findings if explanation else []:
+            if not is_worth_explaining(store, run):
+                continue
+            found = explanation_so_far(Part(store, run))
+            if found.error is not None and run not in self._failed:
+                self._failed.add(run)
+                messages.append(one_line(f"Early warnings could not be worked out for {run}: {found.error!r}"))
+            for finding in found.explanation.findings if found.explanation else []:
                 told, onset = self._onsets[run, finding.kind], finding.step
                 if not told or (onset is not None and onset > max(told) + SAME_ONSET):
                     told.append(onset or 0)
@@ -109,9 +116,7 @@ class _Task:
                 worker.start()
         if worker is not None and self._explanation is None:
             worker.join(patience)
-        if self._error is not None and (self._explanation is None or versions == self._versions):
-            raise self._error
-        return SoFar(self._explanation, versions == self._versions, self._steps_read)
+        return SoFar(self._explanation, versions == self._versions, self._steps_read, self._error)
 
     def _work(self, part: Part, against: Part | None, versions: object) -> None:
         self._steps_read, self._read_at = 0, time.monotonic()
@@ -120,7 +125,7 @@ class _Task:
             self._explanation, self._error, self._versions = found, None, versions
         except _Abandoned:
             pass
-        except Exception as error:  # It is raised to whoever asks.
+        except Exception as error:
             self._error, self._versions = error, versions
         finally:
             self._rests_until = time.monotonic() + REST * (time.monotonic() - self._read_at)

@@ -125,6 +125,14 @@ def test_a_live_run_is_announced_once_and_recorded_text_cannot_drive_the_termina
     assert "pay \\u001b[2Jme now" in invoke("explain", run).stdout
 
 
+def test_a_failure_of_the_analysis_is_announced_and_does_not_stop_the_watching(runs, monkeypatch):
+    monkeypatch.setattr(reading, "read_rollouts", lambda *_: 1 / 0)
+    store, announcer = Store(runs / "p/tricked"), Announcer()
+    (message,) = eventually(lambda: announcer.news(store))
+    assert "could not be worked out" in message
+    assert announcer.news(store) == []
+
+
 def test_a_second_call_reads_only_the_new_step_and_gives_what_a_first_call_would(tmp_path, monkeypatch):
     planted, read, reader = PlantedRun("tool_failing", 0, **SIZE), [], reading.read_rollouts
     run = planted.write(tmp_path / "run")
