@@ -55,7 +55,8 @@ def report(outcomes: dict[str, list[Outcome]], *, watched: bool) -> None:
     print(
         "| Cause | In the first three | First | As a warning | Onset within 1 | Within 3 |\n|---|---|---|---|---|---|"
     )
-    for cause, own in (planted | {"All": [each for own in planted.values() for each in own]}).items():
+    planted["All"] = [outcome for of_cause in planted.values() for outcome in of_cause]
+    for cause, own in planted.items():
         ranks = [[each.rank is not None and each.rank <= most for each in own] for most in (3, 1)]
         errors = [each.onset_error for each in own if each.onset_error is not None]
         columns = [*ranks, [each.warns for each in own], *([error <= most for error in errors] for most in (1, 3))]

@@ -43,7 +43,7 @@ def main() -> None:
             first = measure(run)
             again = measure(planted.write(run, [steps + 1]))
             with connect(run) as connection:
-                turns, tokens = connection.sql("SELECT count(*), sum(output_tokens) FROM turns").fetchone()
+                ((turns, tokens),) = connection.execute("SELECT count(*), sum(output_tokens) FROM turns").fetchall()
             sizes = f"{megabytes(run / 'cache')} | {megabytes(run / 'sealed')}"
             print(f"| {turns:,} | {tokens:,} | {first} | {again} | {sizes} |", flush=True)
 

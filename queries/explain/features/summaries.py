@@ -22,6 +22,7 @@ from rollscope.queries.store.step_files import by_step, digest_of_files
 from rollscope.queries.store.step_index import Step
 
 ROLLOUTS_AT_ONCE = 4000
+TOKENS_AT_ONCE = 6_000_000
 # In a step with more text than this, a phrase of several words has to be in two rollouts to be kept.
 ALL_POSTINGS = 20_000
 MEASURES_OF_A_STEP = 200
@@ -81,17 +82,20 @@ def summaries(store: Store, run: str, steps: list[Step]) -> Iterator[tuple[Step,
 
     def compute(batch: list[Step]) -> Iterator[tuple[Step, bytes]]:
         rollouts, metrics = reading.read_rollouts(store, run, batch), reading.read_metrics(store, run, batch)
-        chosen = {
-            step: reading.sample([each for each in found if not each.validate and each.status != "running"])
-            for step, found in rollouts.items()
-        }
-        transcripts = reading.read_transcripts(store, run, batch, [r.trajectory_id for c in chosen.values() for r in c])
-        flagged = reading.read_findings(store, run, batch)
-        for step in batch:
-            own = [transcripts.pop(rollout.trajectory_id) for rollout in chosen[step]]
-            for rollout in chosen[step]:
+        flagged, cost = reading.read_findings(store, run, batch), 0
+        parts: dict[int, dict[Step, list[Rollout]]] = defaultdict(dict)
+        for step, found in rollouts.items():
+            chosen = reading.sample([each for each in found if not each.validate and each.status != "running"])
+            for rollout in chosen:
                 rollout.findings = flagged.get(rollout.trajectory_id, set())
-            yield step, _encode(_summarise(rollouts[step], chosen[step], own, metrics[step]))
+            parts[cost // TOKENS_AT_ONCE][step] = chosen
+            cost += sum(rollout.cost for rollout in found)
+        for part in parts.values():
+            ids = [rollout.trajectory_id for chosen in part.values() for rollout in chosen]
+            transcripts = reading.read_transcripts(store, run, list(part), ids)
+            for step, chosen in part.items():
+                own = [transcripts.pop(rollout.trajectory_id) for rollout in chosen]
+                yield step, _encode(_summarise(rollouts[step], chosen, own, metrics[step]))
 
     makers = [Path(str(module.__file__)) for module in (behaviours, phrases, reading)]
     version = checks_version() + digest_of_files([Path(__file__), *makers, *sql_folder("explain").iterdir()])
