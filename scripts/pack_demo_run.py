@@ -34,7 +34,7 @@ def neutral(text: str, run: Path) -> str:
     }.items():
         text = text.replace(own, plain)
     text = re.sub(r"/[^\s\"]*/(?=site-packages/|lib/python3)", "", text)
-    text = re.sub(r"/tmp/rs\w+", "scratch", text)
+    text = re.sub(r"/tmp/(rs\w+|ray)", "scratch", text)
     text = re.sub(rf"\b{re.escape(socket.gethostname())}\b", "localhost", text)
     if found := _LEFT_OVER.search(text):
         sys.exit(f"The run names {found[0]}, which this script does not know how to replace.")

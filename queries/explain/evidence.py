@@ -17,6 +17,7 @@ from rollscope.queries.explain.items import Example
 READ_ROLLOUTS = 12  # for each behaviour
 SHOWN_PAIRS = 3
 AGREEMENT = 0.85  # A phrase is spelled out as far as this share of its rollouts go on alike.
+MOSTLY = 0.55
 LONGEST_PHRASE = 70
 EXCERPT = 150  # characters on each side
 
@@ -79,15 +80,20 @@ class Evidence:
         family, transcripts = behaviour.name.family, [self.transcript(row) for row in rows]
         found = (list(locate([behaviour.key, *behaviour.aliases], each.texts)) for each in transcripts)
         spellings: list[tuple[str, Text]] = []
+        typical: list[str] = []
         for core, text in next(filter(None, found), []):
             if not any(core.lower() in known.lower() for known, _ in spellings):
                 bodies = ["\n".join(own.text for own in each.texts if own[:2] == text[:2]) for each in transcripts]
-                spellings.append((_widened(core, bodies), text))
+                spellings.append((_widened(core, bodies, AGREEMENT), text))
+                typical.append(_widened(core, bodies, MOSTLY))
         quoted, tool = "a phrase that is no longer on record", ""
         if spellings:
             behaviour.phrase, text = max(spellings, key=lambda spelling: len(spelling[0]))
+            behaviour.typical = max(typical, key=len)
             shown, tool = " ".join(behaviour.phrase.split()), text.tool
             quoted = f"the token ids {shown}" if text.is_ids else f'"{shown}"'
+            if len(behaviour.typical) > len(behaviour.phrase) + 5 and not text.is_ids:
+                quoted += f' (mostly as "{" ".join(behaviour.typical.split())}")'
         behaviour.name = Name(family, _TEMPLATES[family].format(phrase=quoted, tool=tool), tool)
 
     def examples(self, behaviour: Behaviour | None, chosen: list[int], others: list[int]) -> list[Example]:
@@ -120,12 +126,12 @@ class Evidence:
         return Example(table.ids[row], step, has_it, reward, text.turn, excerpt, phrase if at >= 0 else None)
 
 
-def _widened(core: str, bodies: list[str]) -> str:
-    """The longest text around `core`, within a line, that nearly all of these share."""
+def _widened(core: str, bodies: list[str], agreement: float) -> str:
+    """The longest text around `core`, within a line, that this share of them have."""
     lowered = [body.lower() for body in bodies]
-    needed = math.ceil(AGREEMENT * sum(core.lower() in body for body in lowered))
+    needed = math.ceil(agreement * sum(core.lower() in body for body in lowered))
     found = [core]
-    for body in bodies[:3] if needed >= 3 else []:
+    for body in bodies[:4] if needed >= 3 else []:
         for match in list(re.finditer(rf"(?<![^\W_]){re.escape(core)}|(?=\W){re.escape(core)}", body, re.IGNORECASE))[
             :3
         ]:

@@ -56,8 +56,9 @@ class Narrator:
         for story, other in zip(self._analysis.stories, items, strict=True):
             behaviour = self._analysis.behaviour(story.leader)
             is_rewarded = story.effect is not None and story.effect.advantage > 0
-            if is_rewarded and behaviour.name.family == "reply" and marker in (behaviour.phrase or "") != marker:
+            if is_rewarded and behaviour.name.family == "reply" and marker in behaviour.typical != marker:
                 item = other if "anywhere" in sentence else item
+                break
         if "reward_from_tool_text" not in item.warnings:
             item.sentences.append(sentence)
             item.warnings = {"reward_from_tool_text": sentence} | item.warnings
@@ -172,7 +173,9 @@ class Narrator:
             is_repeat = own and any(other and (own in other or other in own) for other in phrases)
             is_parameter = behaviour.name.family == "arguments" and re.fullmatch(r"\w+:", own or "")
             is_repeat = is_repeat or (behaviour.name.family == "reply" and tool and tool in (own or ""))
-            if own and (len(own) < 4 or is_parameter or (is_repeat and behaviour.name.family != "result")):
+            if own and (
+                not re.search(r"\w{3}|[#<]", own) or is_parameter or (is_repeat and behaviour.name.family != "result")
+            ):
                 continue
             phrases.append(own)
             if story.change is None:

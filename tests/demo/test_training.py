@@ -119,6 +119,13 @@ def test_it_stays_on_loopback_and_leaves_no_process_and_no_journal(trained):
     assert "Failed to initialize tools" not in (run / "demo/verl.log").read_text()
 
 
+def test_it_says_nothing_twice(trained):
+    lines = (trained[0].parent.parent / "demo.out").read_text().splitlines()
+    said = Counter(line.partition("] ")[2] for line in lines if line.startswith("["))
+    assert any("starting its Ray actors" in words for words in said)
+    assert max(said.values()) == 1
+
+
 def test_the_views_agree_with_verls_dump(trained):
     run, _ = trained
     dumped = defaultdict(list)

@@ -37,6 +37,7 @@ class Behaviour:
     threshold: float = 0.0
     is_above: bool = True
     phrase: str | None = None
+    typical: str = ""  # the longer text that most of its rollouts have it in
     aliases: tuple[int, ...] = ()  # other phrases of the very same rollouts
 
     @property

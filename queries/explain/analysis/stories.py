@@ -201,7 +201,7 @@ class Analysis:
                 ranks[members] = 0
                 if told := next((story for story in self.stories if story.leader == leader), None):
                     told.effect, told.period = effect, candidates.periods[leader]
-                else:
+                elif effect.advantage > 0 or not self._is_taken[leader]:
                     change = None if self._is_taken[leader] else self._change_of(leader, 1)
                     self.stories.append(Story(leader, change, effect, candidates.periods[leader], members))
 
