@@ -75,7 +75,8 @@ def tour(runs: str) -> dict[str, tuple[str, str]]:
 
 
 def photograph(page, name: str) -> None:
-    time.sleep(4)  # for the findings and the charts, which come after the rest
+    expect(page.locator("rs-chart:not(:has(.main-svg))")).to_have_count(0)
+    time.sleep(4)  # for the findings, which come after the rest
     page.evaluate(HIDE_PATHS)
     page.screenshot(path=IMAGES / f"{name}.png")
 

@@ -231,6 +231,7 @@ def test_every_page_fits_a_phone(page, site):
         go(page, f"{path}?{query}")
         expect(page.locator(selector).first).to_be_attached()
         assert (path, page.evaluate(overflow) <= 390) == (path, True)
+    expect(page.get_by_role("button", name="Main menu")).to_be_in_viewport()
 
 
 def test_the_best_and_the_worst_stand_side_by_side(page, site):
