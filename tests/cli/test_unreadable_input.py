@@ -22,6 +22,7 @@ READERS = [
 
 def assert_refused(*arguments):
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert "No such " not in result.output.replace("No such file", "")  # a command or an option
     assert (result.exit_code, "Error: " in result.output) == (2, True), (arguments, result.output)
 
 

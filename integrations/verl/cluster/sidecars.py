@@ -83,7 +83,8 @@ def _start(sidecar: Sidecar) -> None:
     try:
         # Detached, because an export still has to send the last step when Ray has killed this process.
         start_python(
-            "rollscope.cli:main",
+            f"{__package__}.run_module:main",
+            "rollscope.cli",
             *sidecar.arguments,
             detached=True,
             niceness=10,
