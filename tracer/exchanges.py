@@ -38,12 +38,13 @@ class Exchange:
     idle_since: int | None  # the end of the turn that the loop last waited for
     failure_rule: FailureRule
     infers_calls: bool
+    is_declared: bool  # The loop declared a compression before this turn.
 
 
 class ExchangeReader:
     def __init__(self, recorder: SpanRecorder, rollout: TrajectoryRow) -> None:
         self._recorder, self._rollout = recorder, rollout
-        self._has_template_mismatch = False
+        self._has_template_mismatch = self._has_environment = False
 
     def read(self, exchange: Exchange) -> None:
         with self._recorder.losses.guard("what a prompt shows of the tools' results"):
@@ -132,6 +133,9 @@ class ExchangeReader:
             if match := next((call for call in calls if call[0] == tool), None):
                 calls.remove(match)
         if not (calls or parent.tools or parent.has_written_calls or exchange.calls):
+            if exchange.is_declared and not self._has_environment:
+                return []  # What follows a summary is the loop's request to go on.
+            self._has_environment = True
             calls = [(ENVIRONMENT, MARKER.sub("", reply).rpartition("</think>")[2].strip())]
         elif (parent.tools or exchange.calls) and answers[0].role != "tool":
             return []  # Beside calls that were seen, a user's message is no sign of another.

@@ -166,7 +166,7 @@ class Trajectory(Operation[TrajectoryRow]):
         if caller is not None:
             caller.has_turns = True
         turn.start(f"chat {model}" if model else "chat", attributes, caller or self)
-        self._read_exchange(turn.row, placement, previous)
+        self._read_exchange(turn.row, placement, previous, is_declared)
 
     def _see_compressions(
         self, turn: TurnRow, placement: Placement, context: Context | None, is_declared: bool
@@ -188,7 +188,7 @@ class Trajectory(Operation[TrajectoryRow]):
                 )
         return True
 
-    def _read_exchange(self, turn: TurnRow, placement: Placement, previous: Turn | None) -> None:
+    def _read_exchange(self, turn: TurnRow, placement: Placement, previous: Turn | None, is_declared: bool) -> None:
         parent = None if placement.parent is None else self.turns[placement.parent.turn]
         # A loop that goes back to an earlier turn makes that branch's calls after its latest one.
         sources = {each.row.context for each in (parent, previous) if parent and each}
@@ -208,7 +208,9 @@ class Trajectory(Operation[TrajectoryRow]):
             written, parent.written = parent.written, []
             waited_for = (parent, previous) if placement.context is None else (parent,)
             idle_since = max(each.row.ended_at or 0 for each in waited_for if each)
-        exchange = Exchange(turn, parent, placement, calls, written, idle_since, self.failure_rule, self.infers_calls)
+        exchange = Exchange(
+            turn, parent, placement, calls, written, idle_since, self.failure_rule, self.infers_calls, is_declared
+        )
         self.recorder.defer(functools.partial(self._reader.read, exchange))
 
     def tool_call(

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from types import SimpleNamespace
 
 import wrapt
@@ -18,6 +19,8 @@ def _parse(text, *_):
     return text.partition("<tool_call>")[0], parsed
 
 
-@wrapt.when_imported("uni_agent.gateway.session.codec")
-def _install(codec):
-    codec._extract_tool_calls_with_sglang_or_vllm = _parse
+# When the gateway's server starts. verl loads this module from inside the codec's own import, which is too early.
+@wrapt.when_imported("uvicorn.lifespan.on")
+def _install(_):
+    if codec := sys.modules.get("uni_agent.gateway.session.codec"):
+        codec._extract_tool_calls_with_sglang_or_vllm = _parse
