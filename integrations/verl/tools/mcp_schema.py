@@ -47,8 +47,8 @@ def fitted(tool: dict[str, Any], renders: Callable[[dict[str, Any]], bool]) -> d
 def _with_defaults_in_words(parameters: dict[str, Any]) -> dict[str, Any]:
     """gpt-oss's template joins an enum's default to a string, and its first release does so with every description."""
 
-    def describe(item: Any) -> dict[str, Any]:
-        item = dict(item) if isinstance(item, dict) else {}
+    def describe(schema: Any) -> dict[str, Any]:
+        item = dict(schema) if isinstance(schema, dict) else {}
         default = f"Default: {json.dumps(item.pop('default'), ensure_ascii=False)}." if "default" in item else ""
         return item | {"description": f"{item.get('description') or ''} {default}".strip()}
 

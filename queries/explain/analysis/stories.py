@@ -227,7 +227,7 @@ class Analysis:
         """Those whose advantage comes from going with the leader."""
         table, candidates = self.table, self.candidates
         values = table.within_groups(self._values(leader))
-        squares, paid = max(values @ values, 1e-12), values @ table.advantage
+        squares, paid = max(float(values @ values), 1e-12), float(values @ table.advantage)
         shared, own = candidates.sums(np.column_stack([values, table.advantage])).T
         is_explained = ratio(shared * paid / squares * own, own**2) >= 0.5
         if not self.behaviour(leader).is_measure and paid**2 > 0.5 * squares * (table.advantage @ table.advantage):
