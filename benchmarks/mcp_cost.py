@@ -1,7 +1,7 @@
 """Client CPU for each MCP call: PYTHONPATH=tests python benchmarks/mcp_cost.py
 
 A tool that does nothing is called 8 at a time. The server is another process, and is not counted. The recorder's
-scribe is not counted either.
+writer process is not counted either.
 """
 
 import asyncio
