@@ -1,5 +1,6 @@
 """Finds the runs in a directory that the user named."""
 
+import stat
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,14 +29,16 @@ def find_runs(directory: Path, *, may_be_empty: bool = False) -> Found:
             from rollscope.queries.store.duckdb_file import unpack
 
             directory = unpack(directory)
-        if may_be_empty and not directory.exists():
-            return Found({}, {})
-        if not directory.is_dir():
-            raise RunError(f"{directory} {'is not a directory' if directory.exists() else 'does not exist'}. {_HINT}")
+        if not stat.S_ISDIR(directory.stat().st_mode):
+            raise RunError(f"{directory} is not a directory. {_HINT}")
         paths = _run_paths(directory.resolve())
         if not (paths or may_be_empty):
             problem = "holds no rollscope run (no run.json)" if any(directory.iterdir()) else "is empty"
             raise RunError(f"{directory} {problem}. {_HINT}")
+    except FileNotFoundError:
+        if may_be_empty:
+            return Found({}, {})
+        raise RunError(f"{directory} does not exist. {_HINT}") from None
     except OSError as error:
         raise RunError(f"Cannot read {directory}: {error.strerror}.") from None
 

@@ -16,7 +16,6 @@ READERS = [
     ["show", "0"],
     ["sql", "SELECT 1"],
     ["stuck"],
-    ["ui"],
 ]
 
 
@@ -49,6 +48,14 @@ def test_a_path_that_holds_no_run(bad_path):
     for command in READERS:
         words = 2 if command[0] == "export" else 1
         assert_refused(*command[:words], bad_path, *command[words:])
+
+
+@pytest.mark.parametrize(
+    "bad_path", ["below a file", "a loop of links", "too long", "no such user", "no database"], indirect=True
+)
+def test_the_dashboard_does_not_wait_where_no_run_can_appear(bad_path, monkeypatch):
+    monkeypatch.setattr("rollscope.dashboard.server.serve", lambda *_: pytest.fail("It serves."))
+    assert_refused("ui", bad_path)
 
 
 @pytest.mark.parametrize("query", ["", "SELEC 1", "FROM nothing", "SELECT '\udcff'", "SELECT 'a'::INT", "SELECT ?"])
