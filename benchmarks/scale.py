@@ -117,7 +117,7 @@ def show_writers(folder):
     samples = json.loads((folder / "writers.json").read_text())
     print(f"\nThe largest of the 8, after each of the {len(samples)} steps of {folder.name}")
     tenth = max(len(samples) // 10, 1)
-    for key in ("writer_mb", "writer_files", "scribe_mb", "scribe_files"):
+    for key in ("worker_mb", "worker_files", "writer_mb", "writer_files"):
         first, last = (max(sample[key] for sample in part) for part in (samples[:tenth], samples[-tenth:]))
         print(f"{key}: at most {first} in the first tenth, and {last} in the last")
 

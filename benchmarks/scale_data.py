@@ -100,7 +100,7 @@ class Writer:
             self.clock.now = due.pop(rollout)
             if (seconds := next(rollout, None)) is not None:
                 due[rollout] = self.clock.now + seconds
-        assert self.recorder.flush(timeout=600)  # Real rollouts leave the scribe this time.
+        assert self.recorder.flush(timeout=600)  # Real rollouts leave the writer process this time.
         return self.trained
 
     def _rollout(self, job):
@@ -221,10 +221,10 @@ def train(recorder, trained, numbers):
 
 
 def sample_writers(run):
-    """The largest memory and count of open files among the writers, and among their scribes."""
+    """The largest memory and count of open files among the workers, and among their writer processes."""
     statuses = [json.loads(path.read_bytes()) for path in run.glob("writers/*.json")]
     sample = {}
-    for role, key in {"writer": "pid", "scribe": "scribe_pid"}.items():
+    for role, key in {"worker": "pid", "writer": "scribe_pid"}.items():
         processes = [psutil.Process(status[key]) for status in statuses if status["trainer"] and not status["exited"]]
         sample[f"{role}_mb"] = max(process.memory_info().rss for process in processes) >> 20
         sample[f"{role}_files"] = max(process.num_fds() for process in processes)

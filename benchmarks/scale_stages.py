@@ -44,9 +44,9 @@ def main(scratch):
     corpus = Corpus()
     with Recorder(scratch / "sealing", stuck_after=1e9) as recorder:
         status = json.loads(RunDirectory(recorder.directory).writer_status(recorder.writer).read_bytes())
-        scribe = psutil.Process(status["scribe_pid"])
-        writing = [sum(scribe.cpu_times()[:2]) for _ in record(recorder, corpus)]
-    show("The scribe, with sealing", writing[-1] - writing[WARM_UP - 1], "us", STEPS - WARM_UP)
+        writer = psutil.Process(status["scribe_pid"])
+        writing = [sum(writer.cpu_times()[:2]) for _ in record(recorder, corpus)]
+    show("The writer process, with sealing", writing[-1] - writing[WARM_UP - 1], "us", STEPS - WARM_UP)
 
     with Recorder(scratch / "shipping", stuck_after=1e9, seals=False) as recorder:
         store = Store(recorder.directory)

@@ -31,11 +31,11 @@ async def main():
         await asyncio.sleep(0)
         recorder.flush()
         (status,) = recorder.directory.glob("writers/*")
-        scribe = psutil.Process(json.loads(status.read_text())["scribe_pid"])
-        worker_before, scribe_before = time.process_time(), sum(scribe.cpu_times()[:2])
+        writer = psutil.Process(json.loads(status.read_text())["scribe_pid"])
+        worker_before, writer_before = time.process_time(), sum(writer.cpu_times()[:2])
         await asyncio.sleep(SECONDS)
         print(f"The watchdog, in the worker: {(time.process_time() - worker_before) / SECONDS:.2%} of a core")
-        print(f"The scribe:                  {(sum(scribe.cpu_times()[:2]) - scribe_before) / SECONDS:.2%} of a core")
+        print(f"Its writer process:          {(sum(writer.cpu_times()[:2]) - writer_before) / SECONDS:.2%} of a core")
         assert len(json.loads(status.read_text())["heartbeat"]["activities"]) == CALLS
         for task in tasks:
             task.cancel()

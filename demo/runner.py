@@ -43,7 +43,7 @@ def run_demo(directory: Path, steps: int, ui_port: int | None) -> None:
         with tempfile.TemporaryDirectory(prefix="rs", dir="/tmp") as scratch, Processes(job.files) as processes:
             _Demo(job, processes, job.environment(Path(scratch)), ui_port).run()
     finally:
-        # The scribes are no children of ours. They seal their journals and exit by themselves.
+        # The writer processes are no children of ours. They seal their journals and exit by themselves.
         writers = [status for run in Store(job.run).runs.values() for status in run.writers.values()]
         wait_for_exit([status.scribe_pid for status in writers], timeout=30)
 

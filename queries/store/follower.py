@@ -24,7 +24,7 @@ from rollscope.tracer.format.status import WriterStatus
 from rollscope.tracer.format.tables import to_tables
 from rollscope.tracer.stuck.diagnosis import SILENT_AFTER
 
-# A scribe reports a dead worker at once. When the scribe is gone too, as with its whole node, only time tells.
+# A writer process reports a dead worker at once. When both are gone, as with their node, only time tells.
 LOST_AFTER = 600.0
 # A status file's own time stands in for its writer's clock, up to this far off. Beyond it, the run was copied.
 MAX_CLOCK_ERROR = 3600.0

@@ -15,7 +15,7 @@ from support.writers import writer_process
 
 KILLS = int(os.environ.get("ROLLSCOPE_KILLS", 8))
 
-# It prints a number once `flush` has acknowledged that rollout. Small segments keep the scribe sealing.
+# It prints a number once `flush` has acknowledged that rollout. Small segments keep the writer process sealing.
 WRITER = """
     import itertools, sys
     from rollscope.tracer import Recorder
@@ -60,13 +60,13 @@ def test_random_kills_beside_a_live_reader_lose_nothing_acknowledged_and_double_
     reader.start()
     try:
         for kill in range(KILLS):
-            writer, scribe = start(WRITER, run, kill)
+            worker, writer = start(WRITER, run, kill)
             time.sleep(rng.uniform(0.1, 1.0))
-            if kill % 2:  # The scribe is the sealer. Its writer goes with it, as when a node is lost.
-                scribe.kill()
-            writer.kill()
-            acknowledged |= {(kill, int(line)) for line in writer.communicate()[0].split()}
-            eventually(lambda scribe=scribe: has_ended(scribe))
+            if kill % 2:  # The writer process seals. Its worker goes with it, as when a node is lost.
+                writer.kill()
+            worker.kill()
+            acknowledged |= {(kill, int(line)) for line in worker.communicate()[0].split()}
+            eventually(lambda writer=writer: has_ended(writer))
         assert reader.is_alive()
     finally:
         done.set()
@@ -83,17 +83,17 @@ def test_random_kills_beside_a_live_reader_lose_nothing_acknowledged_and_double_
 
 
 def test_a_killed_process_is_sealed_with_its_open_work_lost(run):
-    process, scribe = start(HANGS, run)
+    process, writer = start(HANGS, run)
     process.kill()
     process.communicate()
-    eventually(lambda: has_ended(scribe))
+    eventually(lambda: has_ended(writer))
     assert list(run.glob("journal/*")) == []
     assert tuples(run, "SELECT status FROM spans ORDER BY started_at") == [("ok",), ("lost",), ("lost",)]
 
 
 def test_a_journal_that_died_with_its_node_is_read_counted_and_sealed_by_a_later_job(run):
-    process, scribe = start(HANGS, run)
-    scribe.kill()
+    process, writer = start(HANGS, run)
+    writer.kill()
     process.kill()
     process.communicate()
     (journal,), (status_file,) = run.glob("journal/*"), run.glob("writers/*")
@@ -121,12 +121,12 @@ def test_a_segment_that_is_both_journal_and_sealed_counts_once(recorder, run):
     assert len(rows(run, "FROM trajectories")) == 1
 
 
-def test_a_killed_scribe_is_replaced_and_the_kill_is_shown(recorder, run):
+def test_a_killed_writer_process_is_replaced_and_the_kill_is_shown(recorder, run):
     with recorder.trajectory("across"):
         recorder.flush()
-        scribe = writer_process(run, recorder.writer)
-        scribe.kill()
-        eventually(lambda: has_ended(scribe))
+        writer = writer_process(run, recorder.writer)
+        writer.kill()
+        eventually(lambda: has_ended(writer))
         record_rollout(recorder)
         eventually(lambda: recorder.flush(timeout=1))
     assert tuples(run, "SELECT agent, status FROM trajectories ORDER BY 1") == [("across", "ok"), ("agent", "ok")]

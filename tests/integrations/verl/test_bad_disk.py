@@ -23,7 +23,7 @@ ROWS_OF_A_STEP = 1 + ROLLOUTS * 6  # the batch; and a trajectory, two turns, a c
 
 @pytest.fixture
 async def job(model, tmp_path, run):
-    """A function that runs one step and checks its output against stock verl's, and the worker's scribe."""
+    """A function that runs one step and checks its output against stock verl's, and the worker's writer process."""
     config = make_config(model, tmp_path, tools=[native_tool("big", "Big")])
     expected = await AgentLoopWorker(config, ScriptedServer(model, SCRIPT)).generate_sequences(
         make_batch(["go"] * ROLLOUTS)
@@ -38,13 +38,13 @@ async def job(model, tmp_path, run):
 
 
 async def test_a_disk_that_takes_no_data(job, run, capfd):
-    step, recorder, scribe = job
+    step, recorder, writer = job
     await step(1)
     assert recorder.flush()
-    scribe.rlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+    writer.rlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
     await step(2)
     assert recorder.flush()
-    scribe.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    writer.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
     await step(3)
 
     query = "SELECT step, status, count(*) FROM trajectories GROUP BY ALL ORDER BY ALL"
@@ -56,19 +56,19 @@ async def test_a_disk_that_takes_no_data(job, run, capfd):
 
 async def test_a_disk_that_stalls(job, run, monkeypatch):
     monkeypatch.setattr(outbox, "MAX_BACKLOG_BYTES", 128 << 20)
-    step, recorder, scribe = job
+    step, recorder, writer = job
     await step(0)
     assert recorder.flush()
     before, steps = psutil.Process().memory_info().rss, 0
     until = time.monotonic() + float(os.environ.get("ROLLSCOPE_STALL_SECONDS", 0))
-    scribe.suspend()
+    writer.suspend()
     try:
         while steps < 20 or time.monotonic() < until:  # Each step records 16 MB.
             steps += 1
             await step(steps)
         growth = psutil.Process().memory_info().rss - before
     finally:
-        scribe.resume()
+        writer.resume()
     print(f"{steps} steps ran during the stall, and the worker grew by {growth >> 20} MiB.")
     assert growth < outbox.MAX_BACKLOG_BYTES * 1.5
     assert recorder.flush()
