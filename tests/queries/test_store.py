@@ -100,9 +100,9 @@ def test_a_damaged_file_costs_only_its_rows_and_is_reported(recorder, run):
     turns.write_bytes(turns.read_bytes()[:100])
 
     assert load_replay(Store(run), trajectory.id).calls[0].result == "found"
-    (finding,) = rows(run, "FROM findings")
-    assert finding["kind"] == "recorder_loss"
-    assert finding["detail"].startswith("2 x rows are missing because sealed/")
+    unchecked, lost = rows(run, "FROM findings ORDER BY kind")
+    assert (unchecked["kind"], lost["kind"]) == ("not_audited", "recorder_loss")
+    assert lost["detail"].startswith("2 x rows are missing because sealed/")
 
 
 def test_findings(recorder, run):
