@@ -77,4 +77,10 @@ def test_links_lead_somewhere(path):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
         linked = path.parent / target if target else path
         assert linked.exists(), target
-        assert not anchor or re.search(rf"(?im)^#+ {anchor.replace('-', '.')}$", linked.read_text()), anchor
+        assert not anchor or anchor in anchors(linked)
+
+
+def anchors(path):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"(?m)^#+ (.*)$", path.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.long]
 NO_VALIDATION = "trainer.test_freq=-1"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class JobWithModule(Job):
     module: str
 
@@ -30,7 +30,7 @@ def trained(ids, mask):
 
 
 def test_the_async_trainer_with_a_turn_that_is_aborted_and_resumed(tmp_path, demo_model):
-    job = JobWithModule(tmp_path, "async", demo_model, 3, free_port(), "support.resuming_rollout")
+    job = JobWithModule(tmp_path, "async", demo_model, 3, free_port(), module="support.resuming_rollout")
     job.write_inputs()
     train(job, ["trainer.v1.trainer_mode=colocate_async", NO_VALIDATION])
 
@@ -58,7 +58,7 @@ def test_the_async_trainer_with_a_turn_that_is_aborted_and_resumed(tmp_path, dem
 
 
 def test_the_opt_in_module_with_a_manager_and_a_worker_of_the_users_own(tmp_path, demo_model):
-    job = JobWithModule(tmp_path, "opt-in", demo_model, 1, free_port(), OPT_IN)
+    job = JobWithModule(tmp_path, "opt-in", demo_model, 1, free_port(), module=OPT_IN)
     job.write_inputs()
     train(job, [f"++{MANAGER_KEY}=support.own_manager.OwnQueueManager", NO_VALIDATION])
 
