@@ -196,7 +196,9 @@ def _closing_token(exchange: Exchange, vocabulary: Vocabulary) -> str:
 
 def _after_last_reply(messages: list[Message]) -> list[Message]:
     if messages and messages[-1].role == "assistant":
-        messages = messages[:-1]
+        # That begins the next reply. A loop that renders each result by itself leaves a copy after every one.
+        opening = messages[-1].text
+        messages = [message for message in messages if (message.role, message.text) != ("assistant", opening)]
     replies = [index for index, message in enumerate(messages) if message.role == "assistant"]
     return messages[replies[-1] + 1 :] if replies else messages
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from verl import DataProto
 from verl.trainer.ppo import ray_trainer
 from verl.trainer.ppo.v1 import trainer_base
@@ -172,8 +173,20 @@ huggingface_hub.snapshot_download(sys.argv[1], local_dir=sys.argv[2], allow_patt
     env = os.environ | {"HF_HUB_OFFLINE": "0"}
     if subprocess.run([sys.executable, "-c", source, REAL_MODEL, directory], env=env, timeout=300).returncode:
         pytest.skip(f"{REAL_MODEL} cannot be downloaded.")
-    shutil.copy(Path(model) / "chat_template.jinja", directory)
+    for name in ("chat_template.jinja", "config.json"):  # verl picks its way to join turns by the model's type.
+        shutil.copy(Path(model) / name, directory)
     return directory
+
+
+async def test_verls_own_loop_loses_a_newline_for_a_model_type_that_it_has_no_builder_for(model, tmp_path, run):
+    other = shutil.copytree(model, tmp_path / "other")
+    transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(other)
+    config = make_config(other, tmp_path, tools=[native_tool("echo")])
+    server = ScriptedServer(other, {"go": THREE_TURNS})
+    output = await TracedAgentLoopWorker(config, server).generate_sequences(make_batch(["go"]))
+
+    assert "<|im_end|><|im_start|>user" in server.tokenizer.decode(output.batch["responses"][0])
+    assert [row[:2] for row in tuples(run, AUDIT)] == [("template_mismatch", 1)]
 
 
 def healthy_script(rng):

@@ -11,7 +11,7 @@ from verl.experimental.agent_loop import AgentLoopWorker
 
 from rollscope.integrations.verl import TracedAgentLoopWorker
 from rollscope.queries import Store, stuck_calls
-from rollscope.tracer.writer import outbox
+from rollscope.tracer.writer import outbox, placeholders
 from support.runs import one, tuples
 from support.scripted import ScriptedServer, assert_same_output, call, make_batch, make_config
 from support.verl_parts import native_tool
@@ -49,9 +49,10 @@ async def test_a_disk_that_takes_no_data(job, run, capfd):
 
     query = "SELECT step, status, count(*) FROM trajectories GROUP BY ALL ORDER BY ALL"
     assert tuples(run, query) == [(1, "ok", ROLLOUTS), (3, "ok", ROLLOUTS)]
-    assert tuples(run, "SELECT reason, count FROM losses") == [
-        ("records could not be written (File too large)", ROWS_OF_A_STEP)
-    ]
+    assert dict(tuples(run, "SELECT reason, count FROM losses")) == {
+        "records could not be written (File too large)": ROWS_OF_A_STEP,
+        placeholders.NOT_STORED: ROLLOUTS,
+    }
 
 
 async def test_a_disk_that_stalls(job, run, monkeypatch):

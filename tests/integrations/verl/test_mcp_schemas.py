@@ -69,6 +69,6 @@ async def test_a_changed_tool_list_is_reported_once(http_server, tmp_path, recor
 
 
 def test_the_sdk_that_verls_lock_file_pins_is_refused_with_advice(http_server, tmp_path, monkeypatch):
-    monkeypatch.setattr(sdk, "version", {"mcp": "1.27.2", "fastmcp": "4.2.10"}.get)
-    with pytest.raises(ConfigError, match=r"has mcp 1\.27\.2 .* add --with 'fastmcp"):
+    monkeypatch.setattr(sdk, "version", {"mcp": "1.27.2", "fastmcp": "4.2.10", "opentelemetry-sdk": "1.40.0"}.get)
+    with pytest.raises(ConfigError, match=r"(?s)has mcp 1\.27\.2 .* add --with 'fastmcp.* opentelemetry-api==1\.40"):
         load_tools(tmp_path, http_server.entry)
