@@ -10,12 +10,13 @@ from rollscope.queries.store.step_cache import Step, fetch_by_step
 
 @dataclass(frozen=True)
 class Coverage:
-    """Of the training rollouts that have ended well."""
+    """Of the training rollouts that have ended well. Those that have not ended are only counted."""
 
     trained_tokens: int = 0
     audited_tokens: int = 0
     rollouts_without_tokens: int = 0  # such as those that were imported from text
     is_final: bool = True  # False while some steps are still to be read
+    running_rollouts: int = 0
 
     @property
     def is_complete(self) -> bool:
@@ -36,6 +37,9 @@ class Coverage:
         if count := self.rollouts_without_tokens:
             subject = "1 rollout has" if count == 1 else f"{count:,} rollouts have"
             parts.append(f"{subject} no training sequence on record, so nothing there was audited.")
+        if count := self.running_rollouts:
+            subject = "1 rollout has" if count == 1 else f"{count:,} rollouts have"
+            parts.append(f"{subject} not ended. `rollscope stuck` says whether any is held up.")
         return " ".join(parts)
 
 
@@ -66,4 +70,5 @@ def _total(rows: list[_StepCoverage]) -> Coverage:
         trained_tokens=sum(row.trained_tokens for row in rows),
         audited_tokens=sum(row.audited_tokens for row in rows),
         rollouts_without_tokens=sum(row.rollouts_without_tokens for row in rows),
+        running_rollouts=sum(row.running_rollouts for row in rows),
     )

@@ -178,6 +178,19 @@ def test_the_long_tail(recorder, run, monkeypatch):
     assert "105 s in tools" in detail
 
 
+def test_the_command_says_what_it_audited_and_what_has_not_ended(recorder, run):
+    ended, running = (recorder.trajectory("agent", step=1) for _ in range(2))
+    for trajectory in (ended, running):
+        with trajectory.turn([1, 2]) as turn:
+            turn.generated([3, 4])
+        trajectory.sequence([1, 2], [3, 4], [1, 1])
+    ended.end()
+    flush()
+    output = CliRunner().invoke(main, ["findings", str(run)]).output
+    assert "The token audit checked all 2 trained tokens (100%). 1 rollout has not ended." in output
+    running.end()
+
+
 def test_the_command_summarises_by_step_and_exits_1_on_an_error(recorder, run):
     def findings(*options):
         flush()

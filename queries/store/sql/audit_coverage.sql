@@ -7,10 +7,11 @@ WITH sequences AS (
     GROUP BY ALL
 )
 SELECT
-    run, step, coalesce(sum(trained_tokens), 0)::BIGINT AS trained_tokens,
-    coalesce(sum(audited_tokens), 0)::BIGINT AS audited_tokens,
-    count(*) FILTER (trained_tokens IS NULL) AS rollouts_without_tokens
+    run, step, coalesce(sum(trained_tokens) FILTER (status = 'ok'), 0)::BIGINT AS trained_tokens,
+    coalesce(sum(audited_tokens) FILTER (status = 'ok'), 0)::BIGINT AS audited_tokens,
+    count(*) FILTER (status = 'ok' AND trained_tokens IS NULL) AS rollouts_without_tokens,
+    count(*) FILTER (status = 'running') AS running_rollouts
 FROM stored.trajectories
 LEFT JOIN sequences USING (run, trajectory_id)
-WHERE status = 'ok' AND NOT validate
+WHERE status IN ('ok', 'running') AND NOT validate
 GROUP BY run, step
