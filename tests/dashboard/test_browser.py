@@ -244,7 +244,7 @@ def test_recorded_markup_stays_text_and_no_page_fetches_anything(page, tmp_path)
 
     run, text = f"run={quote('<i>/![](planted)')}", quote(markup)
     places = {
-        f"?{run}&compare=plain/run": [".stuck", ".notice .advice", ".table", ".js-plotly-plot .legend:has-text('<b>m</b>')"],
+        f"?{run}&compare=plain/run": [".stuck", ".notice .advice", ".table", ".gtitle:has-text('Ended: <b>')"],
         f"step?{run}&step=1": [".table >> nth=-1", ".table >> nth=-2"],
         f"groups?{run}&step=1&group={text}": ["h1", ".compare"],
         f"rollouts?{run}&text={text}&tool={text}&selected={episode.id}": ["mark", ".preview"],

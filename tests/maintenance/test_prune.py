@@ -226,7 +226,7 @@ def test_a_query_that_meets_a_file_as_it_is_replaced_is_run_again(copy, monkeypa
 
 
 def test_a_blob_goes_with_its_last_user_and_not_while_its_writer_may_name_it_again(run):
-    own, shared, live = (np.random.default_rng(seed).integers(0, 255, 100_000, np.uint8) for seed in range(3))
+    own, shared, live, newest = (np.random.default_rng(seed).integers(0, 255, 100_000, np.uint8) for seed in range(4))
 
     def blobs():
         return {data for (data,) in tuples(run, "SELECT data FROM blobs")}
@@ -237,20 +237,21 @@ def test_a_blob_goes_with_its_last_user_and_not_while_its_writer_may_name_it_aga
         record(ended, 2, 0, image=shared, fails=True)
     recorder = Recorder(run, segment_bytes=1)
     for step in (3, 4, 5):
-        record(recorder, step, 0, image=live if step == 3 else None)
-    eventually(lambda: len(list(run.glob("journal/*"))) == 1)
+        record(recorder, step, 0, image={3: live, 5: newest}.get(step))
+    assert recorder.flush()
+    eventually(lambda: len(list(run.glob("journal/*"))) == 2)  # One has rows, and the other large values.
     notebook = connect(run)
 
     assert "1 pieces of images" in prune(run, "--keep-steps", 0, "--yes")
-    assert blobs() == {shared.tobytes(), live.tobytes()}
+    assert blobs() == {shared.tobytes(), live.tobytes(), newest.tobytes()}
     assert tuples(
         run, "SELECT DISTINCT extras -> 'image' ->> '$.\"$pruned\"' > '' FROM tool_calls WHERE step = 3 AND turn = 0"
     ) == [(True,)]
     for path in run.glob("sealed/*/blobs.parquet"):
         os.utime(path, (time.time() - 7200,) * 2)
     prune(run, "--keep-steps", 0, "--yes")
-    assert blobs() == {shared.tobytes()}
-    assert notebook.sql("SELECT count(*) FROM blobs").fetchall() == [(1,)]
+    assert blobs() == {shared.tobytes(), newest.tobytes()}
+    assert notebook.sql("SELECT count(*) FROM blobs").fetchall() == [(2,)]
 
 
 def follow(run, budget, **options):
@@ -309,7 +310,7 @@ def test_every_list_column_is_either_dropped_or_known_to_be_thin():
     lists = {(table, field.name) for table in TABLES for field in schema(table) if pa.types.is_list(field.type)}
     dropped = {(table, column) for table, columns in payload.DROPPED.items() for column in columns}
     assert {column for _, column in lists - dropped} == {
-        *("matched", "mask_edges", "response_mask", "logprob_turns", "masked"),
+        *("matched", "mask_edges", "response_mask", "logprob_turns"),
         *("divergences", "worst_tokens", "worst_gaps"),
     }
 

@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -84,8 +84,17 @@ def navigate(page, *names):
 
 
 def choose(page, label, option):
-    page.get_by_role("combobox", name=label, exact=True).click()
-    page.get_by_role("option", name=option, exact=True).click()
+    """A list closes when the page scrolls, as it does while the content above it is still arriving."""
+    from playwright.sync_api import TimeoutError as TimedOut
+
+    def is_chosen():
+        page.keyboard.press("Escape")
+        page.get_by_role("combobox", name=label, exact=True).click()
+        with suppress(TimedOut):
+            page.get_by_role("option", name=option, exact=True).click(timeout=5000, no_wait_after=True)
+            return True
+
+    eventually(is_chosen)
 
 
 def chart(page, title):

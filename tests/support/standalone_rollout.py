@@ -2,8 +2,7 @@
 
 import wrapt
 from verl.utils.ray_utils import auto_await
-
-from rollscope.demo import cpu_rollout
+from verl.workers.rollout.replica import RolloutReplica
 
 
 @auto_await
@@ -12,7 +11,7 @@ async def update_weights(manager, global_steps=None):
     await manager.resume_generation_replicas()
 
 
-cpu_rollout.Replica.init_standalone = cpu_rollout.Replica.launch_servers
+RolloutReplica.init_standalone = lambda replica: replica.launch_servers()
 wrapt.register_post_import_hook(
     lambda module: setattr(module.CheckpointEngineManager, "update_weights", update_weights),
     "verl.checkpoint_engine.base",
