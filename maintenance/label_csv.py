@@ -25,6 +25,10 @@ TITLE_LINES = 10  # The header may have a title above it.
 _NOT_LABELS = frozenset({"", "run", "step", "trajectory_id", "note", "author", "source", "labelled_at"})
 _SHAPE = "It needs a header with trajectory_id, and either name and value or one column for each label."
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+# Only with a fraction is it plain which mark is which: 1,250 may be 1250 or 1.25.
+_GROUPED = re.compile(
+    r"(?P<whole>-?\d{1,3}(?P<mark>[.,'\u2019\s])\d{3}((?P=mark)\d{3})*)(?!(?P=mark))[.,](?P<fraction>\d+)"
+)
 
 
 def read_label_csv(store: Store, file: Path, author: str | None = None) -> list[NewLabel]:
@@ -75,9 +79,16 @@ def _values(header: list[str], cells: dict[str, str], *, has_decimal_comma: bool
         values = {name: value for name, value in cells.items() if name not in _NOT_LABELS}
     for name, value in values.items():
         if value := _unquoted(value):
-            value = value.replace(",", ".") if has_decimal_comma and _DECIMAL_COMMA.fullmatch(value) else value
+            value = _plain_number(value, has_decimal_comma=has_decimal_comma)
             parse_value(value)
             yield check_name(name), value
+
+
+def _plain_number(cell: str, *, has_decimal_comma: bool) -> str:
+    """A number without its locale's marks. Any other text stays as it is."""
+    if grouped := _GROUPED.fullmatch(cell):
+        return f"{grouped['whole'].replace(grouped['mark'], '')}.{grouped['fraction']}"
+    return cell.replace(",", ".") if has_decimal_comma and _DECIMAL_COMMA.fullmatch(cell) else cell
 
 
 def _whole_id(store: Store, ids: list[str], start: str) -> str:

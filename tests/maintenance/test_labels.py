@@ -98,6 +98,14 @@ def test_a_csv_as_a_spreadsheet_saves_it(run, rollouts, tmp_path, text, encoding
     assert tuples(run, LABELS) == sorted([(rollouts[0], "score", 0.5), (rollouts[1], "word", "é")])
 
 
+def test_a_csv_with_thousands_marks(run, rollouts, tmp_path):
+    numbers = ["-1,204,250.25", "-1.204.250,25", "-1 204 250,25", "-1\u202f204\u202f250,25", "-1'204'250.25"]
+    texts = ["10.200.100.1", "1,204,250", "1.20,5"]
+    rows = [f"{rollouts[0]};{index};{cell}" for index, cell in enumerate(numbers + texts)]
+    invoke("label", run, "--csv", write(tmp_path, "labels.csv", "\n".join(["trajectory_id;name;value", *rows])))
+    assert [value for *_, value in tuples(run, LABELS)] == [-1204250.25] * len(numbers) + texts
+
+
 def test_a_faulty_csv_names_its_line_and_keeps_nothing(run, rollouts, tmp_path):
     for text, fault in {
         "id,good\n": "line 1: It needs a header with trajectory_id",
