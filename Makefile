@@ -1,6 +1,8 @@
 # `make demo` and `make test` need only Python 3.11 or 3.12, and set up .venv by themselves.
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-long test-versions test-lower-bounds test-outside test-agents lint benchmark screenshots
 

@@ -210,7 +210,6 @@ def test_a_deleted_run_goes_and_the_others_stay(page, site):
 
 def test_every_page_fits_a_phone(page, site):
     page.set_viewport_size({"width": 390, "height": 800})
-    page.goto(f"{site.url}/?run=none")
     places = {
         "": (f"run={SEEDS[0]}&compare={SEEDS[1]}", ".js-plotly-plot"),
         "findings": ("run=other/tools", ".js-plotly-plot"),
@@ -228,7 +227,7 @@ def test_every_page_fits_a_phone(page, site):
         document.querySelector('[data-testid=stMain]').scrollWidth,
         ...[...document.querySelectorAll('.navigation a')].map(link => link.getBoundingClientRect().right))"""
     for path, (query, selector) in places.items():
-        go(page, f"{path}?{query}")
+        page.goto(f"{site.url}/{path}?{query}")
         expect(page.locator(selector).first).to_be_attached()
         assert (path, page.evaluate(overflow) <= 390) == (path, True)
     expect(page.get_by_role("button", name="Main menu")).to_be_in_viewport()

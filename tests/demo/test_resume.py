@@ -22,7 +22,7 @@ from support.browser import chart, dashboard, points
 from support.runs import eventually, tuples
 from support.training import TRAINING_PATIENCE, train
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 RUN = "demo/resumed"
 
 

@@ -185,6 +185,7 @@ def test_the_summarizer_trains(tmp_path, demo_model, overrides):
     assert rows(job.run, "FROM findings WHERE sequence IS NOT NULL OR token IS NOT NULL") == []
 
 
+@pytest.mark.long
 def test_the_legacy_trainer_with_groups_split_between_workers_that_share_a_rate_limit(trained, tmp_path):
     job = Job(tmp_path, "legacy", trained[0].parent.parent / MODEL_FOLDER, 1, free_port())
     job.write_inputs()

@@ -90,8 +90,10 @@ def choose(page, label, option):
     def is_chosen():
         page.keyboard.press("Escape")
         page.get_by_role("combobox", name=label, exact=True).click()
+        before = page.evaluate("location.search")
         with suppress(TimedOut):
             page.get_by_role("option", name=option, exact=True).click(timeout=5000, no_wait_after=True)
+            page.wait_for_function("before => location.search !== before", arg=before, timeout=20_000)
             return True
 
     eventually(is_chosen)

@@ -16,6 +16,9 @@ from support.scripted import ScriptedServer, call, make_batch, make_config
 pytestmark = pytest.mark.slow
 STEPS = int(os.environ.get("ROLLSCOPE_LOAD_STEPS", 3))
 ROLLOUTS = 64 * 5
+each_transport = pytest.mark.parametrize(
+    "transport", [each if each == "http" else pytest.param(each, marks=pytest.mark.long) for each in TRANSPORTS]
+)
 
 
 class StaggeredServer(ScriptedServer):
@@ -33,7 +36,9 @@ def make_worker(model, directory, server, script, **settings):
     return TracedAgentLoopWorker(config, StaggeredServer(model, script))
 
 
-async def test_many_steps_leak_nothing(server, model, tmp_path, run):
+@each_transport
+async def test_many_steps_leak_nothing(transport, shared_server, model, tmp_path, run):
+    server = shared_server(transport)
     worker, process = make_worker(model, tmp_path, server, {"go": [call("echo", text="hi"), "Done."]}), psutil.Process()
     children, usage = set(process.children()), []
     for step in range(STEPS):
@@ -56,7 +61,7 @@ async def test_many_steps_leak_nothing(server, model, tmp_path, run):
     assert set(process.children()) <= children
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@each_transport
 async def test_faults_among_healthy_calls_and_then_a_restart(transport, model, tmp_path, run):
     expected = {"fine": ("ok", None), "silent": ("timeout", "no answer within 20 s")}
     script = {
