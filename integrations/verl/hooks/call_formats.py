@@ -31,20 +31,25 @@ class CallFormat:
     # A pattern that has to follow the block's start, where that start can also be prose.
     header: str = ""
 
-    def find(self, text: str) -> list[Written]:
+    def find(self, text: str, eos_token: str = "") -> list[Written]:
         """A block runs from its start to the first end after it, as in verl's parsers."""
         start, end = map(re.escape, self.block)
-        blocks = _matches(rf"{start}(?={self.header})(.*?)(?:({end})|\Z)", text, self.block[1])
+        blocks = _matches(rf"{start}(?={self.header})(.*?)(?:({end})|\Z)", text, self.block[1], eos_token)
         if self.call is None:
             return blocks
         call_start, call_end = map(re.escape, self.call)
-        calls = _matches(rf"{call_start}(.*?)(?:({call_end})|(?={call_start}|{start}|{end})|\Z)", text, self.call[1])
+        pattern = rf"{call_start}(.*?)(?:({call_end})|(?={call_start}|{start}|{end})|\Z)"
+        calls = _matches(pattern, text, self.call[1], eos_token)
         without_a_call = [block for block in blocks if self.call[0] not in block.body]
         return sorted([*calls, *without_a_call], key=lambda item: item.start)
 
 
-def _matches(pattern: str, text: str, end: str) -> list[Written]:
-    return [Written(*m.span(), m[1], None if m[2] else end) for m in re.finditer(pattern, text, re.DOTALL)]
+def _matches(pattern: str, text: str, end: str, eos_token: str) -> list[Written]:
+    """A call that is never closed runs to the end of the reply, whose last token is no part of it."""
+    return [
+        Written(*m.span(), m[1], None) if m[2] else Written(*m.span(), m[1].removesuffix(eos_token), end)
+        for m in re.finditer(pattern, text, re.DOTALL)
+    ]
 
 
 _FUNCTION = "<function=", "</function>"

@@ -44,7 +44,8 @@ async def extract_tool_calls(original: Wrapper, parser: Any, /, *args: Any, **kw
             enter_calls(turn, calls, schemas)
         else:
             text = _decode(rollout, ids)
-            await reconcile_calls(rollout.trajectory, turn, form.find(text), text, calls, schemas, parse)
+            written = form.find(text, parser.tokenizer.eos_token or "")
+            await reconcile_calls(rollout.trajectory, turn, written, text, calls, schemas, parse)
     return outcome
 
 

@@ -105,6 +105,14 @@ async def test_what_each_parser_passes_over(model, tmp_path, run, name, reply, s
     assert tuples(run, "SELECT list(status ORDER BY position) FROM tool_calls") == [(statuses,)]
 
 
+@pytest.mark.parametrize(("name", "start"), [("hermes", "<tool_call>"), ("gemma4", "<|tool_call>")])
+async def test_a_call_that_is_never_closed_ends_before_the_end_of_the_turn(model, tmp_path, run, name, start):
+    if name not in ToolParser._registry:
+        pytest.skip("This verl has no such parser.")
+    await play(model, tmp_path, name, {"go": [start + "echo and so on"]})
+    assert tuples(run, "SELECT status, arguments FROM tool_calls") == [("malformed", "echo and so on")]
+
+
 @since_verl(0, 9)
 async def test_arguments_that_the_kimi_parser_discards_are_kept(model, tmp_path, run):
     await play(model, tmp_path, "kimi", {"go": [KIMI.format(FORMATS["kimi"][0].replace('"hi"}', "hi")), "Done."]})
