@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from rollscope.integrations.verl.hooks.numbering import ROLLOUT_N, numbered_rollouts, places_in_group
+from rollscope.integrations.verl.hooks.numbering import places_in_group
 from rollscope.integrations.verl.trainer.session import Session, step_of, trainer_in, wrap
 from rollscope.tracer import Recorder
 
@@ -83,9 +83,9 @@ def install(session: Session) -> None:
     if not hasattr(legacy, "compute_advantage"):
         session.cannot_record("advantages", f"{LEGACY}.compute_advantage is gone")
         return
-    if not wrap(getattr(legacy, "RayPPOTrainer", None), "_balance_batch", _balance_batch):
+    if not wrap(getattr(legacy, "DataProto", None), "reorder", _reorder):
         # Without it, a shuffled batch would give each advantage to another rollout of its group.
-        session.cannot_record("advantages", "RayPPOTrainer._balance_batch is gone")
+        session.cannot_record("advantages", "DataProto.reorder is gone")
         return
     original = getattr(legacy.compute_advantage, "__wrapped__", legacy.compute_advantage)
     # Other trainers and users' recipes import the function by name. V1 calls it on a part of its batch.
@@ -125,25 +125,28 @@ def _parse_key(key: str) -> RowKey | None:
 def _compute_for_legacy(session: Session, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     data = original(*args, **kwargs)
     with session.guard("a step's advantages"):
-        groups, order, session.shuffled = list(map(str, data.non_tensor_batch["uid"])), session.shuffled, {}
-        keys: list[RowKey | None] = [
-            RowKey(group, order[group][place] if group in order else place, 0)
-            for group, place in zip(groups, places_in_group(groups), strict=True)
-        ]
-        _submit(session, data, keys)
+        keys, session.shuffled = _legacy_keys(session, data), {}
+        _submit(session, data, [*keys])
     return data
 
 
-def _balance_batch(session: Session, original: Any, trainer: Any, batch: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A legacy row says only which group it is in. Its place in the group is its number, until this shuffles them."""
-    if "uid" not in getattr(batch, "non_tensor_batch", ()):
-        return original(trainer, batch, *args, **kwargs)
-    with numbered_rollouts(batch):
-        outcome = original(trainer, batch, *args, **kwargs)
-        columns, session.shuffled = batch.non_tensor_batch, {}
-        for group, number in zip(columns["uid"], columns.get(ROLLOUT_N, ()), strict=False):
-            session.shuffled.setdefault(str(group), []).append(int(number))
-    return outcome
+def _legacy_keys(session: Session, batch: Any) -> list[RowKey]:
+    """A legacy row says only which group it is in. Its place in the group is its number, until a shuffle."""
+    groups, order = list(map(str, batch.non_tensor_batch["uid"])), session.shuffled
+    return [
+        RowKey(group, order[group][place] if group in order else place, 0)
+        for group, place in zip(groups, places_in_group(groups), strict=True)
+    ]
+
+
+def _reorder(session: Session, original: Any, batch: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The trainer's `_balance_batch` cannot be hooked instead: recipes override it, and a Ray actor has a copy."""
+    with session.guard("a step's advantages"):
+        if "uid" in batch.non_tensor_batch:
+            keys, session.shuffled = _legacy_keys(session, batch), {}
+            for index in (args[0] if args else kwargs["indices"]).tolist():
+                session.shuffled.setdefault(keys[index].group_id, []).append(keys[index].rollout_n)
+    return original(batch, *args, **kwargs)
 
 
 def _numbers(tensor: Any) -> Any:

@@ -14,7 +14,7 @@ from verl.utils.profiler import marked_timer, performance
 from verl.utils.tracking import Tracking
 
 from rollscope.integrations.verl import TracedAgentLoopWorker
-from rollscope.integrations.verl.trainer import fully_async, trainer_hooks
+from rollscope.integrations.verl.trainer import advantages, fully_async, trainer_hooks
 from support.runs import one, record_rollout, rows, tuples
 from support.scripted import ScriptedServer, make_batch, make_config, reward_handles
 
@@ -162,13 +162,36 @@ def test_each_discarded_rollout_gets_the_reason_of_the_replay_buffer(recorder, r
     ]
 
 
+@pytest.mark.parametrize("shuffles", [0, 1, 2])
+def test_an_advantage_finds_its_rollout_whoever_shuffles_the_batch(recorder, run, shuffles):
+    trainer_hooks.install(recorder)
+    members = [(group, number) for group in "ab" for number in range(4)]
+    for group, number in members:
+        record_rollout(recorder, step=7, group_id=group, rollout_n=number)
+    rewards = torch.tensor([[float(number)] for _, number in members])
+    batch = DataProto.from_dict(
+        {"token_level_rewards": rewards, "response_mask": torch.ones(8, 1)}, {"uid": [group for group, _ in members]}
+    )
+
+    def update():
+        for seed in range(shuffles):
+            batch.reorder(torch.randperm(8, generator=torch.Generator().manual_seed(seed)))
+        ray_trainer.compute_advantage(batch, "grpo", norm_adv_by_std_in_grpo=False)
+
+    Trainer(update).fit()
+    advantages.wait()
+    assert tuples(run, "SELECT group_id, rollout_n, advantage FROM trajectories ORDER BY ALL") == [
+        (group, number, number - 1.5) for group, number in members
+    ]
+
+
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
         (performance, "_timer"),
         (Tracking, "log"),
         (ray_trainer, "compute_advantage"),
-        (ray_trainer.RayPPOTrainer, "_balance_batch"),
+        (DataProto, "reorder"),
         (trainer_base, "compute_advantage_for_multi_trajectories"),
         (trainer_base.PPOTrainer, "fit"),
         (replay_buffer.ReplayBuffer, "_clear_groups"),
