@@ -3,8 +3,12 @@ WITH replies AS (
     SELECT
         run, step, trajectory_id, context, turn, logprobs, output_text AS said,
         audit.without_calls(said) AS prose,
+        EXISTS (
+            FROM stored.tool_calls AS call
+            WHERE call.run = reply.run AND call.trajectory_id = reply.trajectory_id AND call.turn = reply.turn
+        ) AS has_call,
         right(said[:-24], 12000) AS tail  -- without the closing token
-    FROM (FROM turns SEMI JOIN examined USING (run, trajectory_id))
+    FROM (FROM turns SEMI JOIN examined USING (run, trajectory_id)) AS reply
 ), signs AS MATERIALIZED (
     SELECT
         run, step, trajectory_id, context, turn, len(logprobs) AS tokens,
@@ -20,8 +24,8 @@ WITH replies AS (
             FOR block IN regexp_extract_all(prose, '(?s)<(?:tool|function)_(?:response|results?|output)\b[^<>]*>.*?</(?:tool|function)_\w+>|<(?:observation|information|interpreter|output|result)>.*?</(?:observation|information|interpreter|output|result)>')
         ] AS blocks,
         regexp_matches(prose, '\x01\s*<(?:tool_response|\|observation\|)>\s*[^\s<]|(?m)^Action:.*\n(?:.*\n)?Observation: *[^\s<]') AS answers_itself,
-        list_distinct([
-            regexp_extract(regexp_replace(said, '(?s)^.*</think>', ''), pattern, 1) FOR pattern IN IF(regexp_matches(said, 'name|function|call|CALLS|Action|\w\(\w+='), [
+        list_distinct([  -- These patterns cost more than all the rest, so they are kept for the replies that need them.
+            regexp_extract(regexp_replace(said, '(?s)^.*</think>', ''), pattern, 1) FOR pattern IN IF(NOT has_call AND regexp_matches(said, 'name|function|call|CALLS|Action|\w\(\w+='), [
                 '["''](?:name|tool|tool_name|function)["'']\s*:\s*["'']([\w.-]+)["'']\s*,\s*["''](?:arguments|parameters|args|input)["'']',
                 '["''](?:arguments|parameters)["'']\s*:\s*\{.*\}\s*,\s*["'']name["'']\s*:\s*["'']([\w.-]+)',
                 '(?:<function=|<invoke name="|\bto=functions\.|<tool_call>\s*|\[TOOL_CALLS\]\s*|<\|tool_call>call:|(?m)^Action: *)([A-Za-z_][\w.-]*)',
@@ -40,7 +44,6 @@ WITH replies AS (
     -- A reply that nothing follows, and that holds no call on record. Single-turn training scores such text as it is.
     SELECT run, step, trajectory_id, context, turn, unnest(called_names) AS name
     FROM (FROM signs QUALIFY turn = max(turn) OVER (PARTITION BY run, trajectory_id, context))
-    ANTI JOIN stored.tool_calls USING (run, trajectory_id, turn)
     SEMI JOIN (
         FROM stored.trajectories WHERE status = 'ok' AND agent <> 'single_turn_agent' AND end_reason <> 'response_length'
     ) USING (run, trajectory_id)
