@@ -306,7 +306,7 @@ def test_back_restores_the_filters_and_the_scroll_and_a_box_keeps_its_focus(page
     expect(page.locator("mark").first).to_be_visible()
     expect(search).to_be_focused()
     address = page.url
-    page.evaluate(f"{SCROLL} = 700")
+    eventually(lambda: page.evaluate(f"({SCROLL} = 700, {SCROLL})") == 700)  # once the page is that long
     navigate(page, "Groups")
     expect(page).to_have_url(re.compile("groups.*step=30"))
     page.go_back()

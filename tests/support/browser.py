@@ -110,6 +110,12 @@ def points(page, title):
 def click_point(page, chart, *, step):
     """Click the training curve's point, with the mouse, in a chart whose steps count from 1."""
     point = page.locator(".js-plotly-plot", has_text=chart).locator(".trace").first.locator(".point").nth(step - 1)
-    point.hover(force=True)
-    page.locator(".hoverlayer .legend").wait_for()
+
+    def is_hovered():  # The chart moves when a panel arrives above it.
+        page.mouse.move(0, 0)
+        point.hover(force=True)
+        page.wait_for_timeout(500)
+        return page.locator(".hoverlayer .legend").is_visible()
+
+    eventually(is_hovered)
     point.click(force=True)
