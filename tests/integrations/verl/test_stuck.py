@@ -107,7 +107,7 @@ def test_three_hundred_calls_on_one_cause_are_one_headline(get_stuck, run):
         headlines = re.findall(r"(?m)^\S.* open", result.stdout)
         return (result.returncode, headlines) == (1, ["300 calls to tool native open"])
 
-    eventually(is_one_headline)  # The calls began at different times, and pass the threshold in turn.
+    eventually(is_one_headline)  # On a busy machine, the worker can be reported as silent for a moment.
 
 
 def test_a_stopped_worker_then_a_killed_one_then_a_resumed_job(get_stuck, run):
