@@ -40,10 +40,11 @@ class Bulk(NamedTuple):
     step: int | None = None
 
 
-class Summarised(NamedTuple):
+class Summarised:
     """Marks a value of whose large arrays only the shape and a digest are kept."""
 
-    value: object
+    def __init__(self, value: object) -> None:
+        self.value = value
 
 
 @dataclass(frozen=True)

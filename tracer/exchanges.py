@@ -15,7 +15,7 @@ from rollscope.tracer.tokens.chat_template import Mismatch
 from rollscope.tracer.tokens.contexts import Placement
 from rollscope.tracer.tokens.deliveries import Delivery, find_deliveries, resembles
 from rollscope.tracer.tokens.deltas import WIDTH, unpack
-from rollscope.tracer.tokens.observations import MARKER, Message, calls_in, split_observation
+from rollscope.tracer.tokens.observations import MARKER, Message, calls_in, is_plain, split_observation
 from rollscope.tracer.tokens.vocabulary import Vocabulary
 
 # The tool of an inferred call whose reply names none, as in a loop around `env.step`.
@@ -45,6 +45,8 @@ class ExchangeReader:
     def __init__(self, recorder: SpanRecorder, rollout: TrajectoryRow) -> None:
         self._recorder, self._rollout = recorder, rollout
         self._has_template_mismatch = self._has_environment = False
+        # The text around the latest result that was a message by itself. Most prompts of a rollout repeat it.
+        self._framing: tuple[str, str] | None = None
 
     def read(self, exchange: Exchange) -> None:
         with self._recorder.losses.guard("what a prompt shows of the tools' results"):
@@ -55,11 +57,19 @@ class ExchangeReader:
                 return
             observation = _observation(exchange, vocabulary)
             closing = _closing_token(exchange, vocabulary)
+            sole = _sole_result(exchange)
+            if sole and self._framing and _between(closing + observation, *self._framing) == sole:
+                self._deliver(exchange.calls[0].row, Delivery(exchange.calls[0].expected or ""))
+                return
             # The model's last token may be the header of the message that follows.
             is_header = exchange.parent is not None and bool(exchange.parent.row.loose_tokens)
             text = closing + observation if is_header else observation
             messages = split_observation(text)
-            unclaimed = self._match_results(exchange, text, _after_last_reply(messages))
+            answers = _after_last_reply(messages)
+            if [answer.text for answer in answers] == [sole]:
+                before, after = text[: answers[0].start], text[answers[0].start + len(answers[0].text) :]
+                self._framing = before if is_header else closing + before, after
+            unclaimed = self._match_results(exchange, text, answers)
             self._record_unseen(exchange, _results_among(unclaimed))
             if observation and (template := vocabulary.chat_template) and self._is_comparable(exchange):
                 self._record_mismatch(exchange.turn, template.compare(text, messages, "" if is_header else closing))
@@ -173,6 +183,20 @@ class ExchangeReader:
             row = TemplateMismatchRow(trajectory_id=turn.trajectory_id, step=turn.step, turn=turn.turn)
             row.token, (row.expected, row.found) = turn.shared_tokens, mismatch
             self._recorder.write(row)
+
+
+def _sole_result(exchange: Exchange) -> str | None:
+    """The trimmed result of a whole reply's only call, if it is plain text."""
+    parent, calls = exchange.placement.parent, exchange.calls
+    if len(calls) != 1 or exchange.written or exchange.placement.is_rewrite:
+        return None
+    result = (calls[0].expected or "").strip()
+    return result if parent and parent.finish_reason == "stop" and is_plain(result) else None
+
+
+def _between(text: str, before: str, after: str) -> str | None:
+    is_framed = text.startswith(before) and text.endswith(after)
+    return text[len(before) : len(text) - len(after)].strip() if is_framed else None
 
 
 def _observation(exchange: Exchange, vocabulary: Vocabulary) -> str:

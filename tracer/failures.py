@@ -1,5 +1,6 @@
 """The rule by which a tool that returns normally has still reported a failure."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping
@@ -41,12 +42,16 @@ class FailureRule:
         if not isinstance(metadata, Mapping):
             return None
         for key, value in metadata.items():
-            for key_pattern, value_pattern in self._metadata:
-                if isinstance(value, str | int | Exception) and key_pattern.fullmatch(str(key)):
-                    said = json.dumps(value) if isinstance(value, bool) else str(value)[:TEXT_CHARACTERS]
-                    if value_pattern.fullmatch(said):
+            if (patterns := self._value_patterns(str(key))) and isinstance(value, str | int | Exception):
+                said = json.dumps(value) if isinstance(value, bool) else str(value)[:TEXT_CHARACTERS]
+                for pattern in patterns:
+                    if pattern.fullmatch(said):
                         return f"{key}: {said}"
         return None
+
+    @functools.lru_cache(maxsize=1024)  # noqa: B019 (a job has one rule or two)
+    def _value_patterns(self, key: str) -> list[re.Pattern[str]]:
+        return [value for key_pattern, value in self._metadata if key_pattern.fullmatch(key)]
 
 
 DEFAULT_RULE = FailureRule()

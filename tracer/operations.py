@@ -283,7 +283,7 @@ class ToolCall(Operation[ToolCallRow]):
     def will_show(self, text: str) -> None:
         """Say what to look for in the next prompt, if the loop puts other text there than the result."""
         with self.recorder.losses.guard("what the model was shown"):
-            self.shown = storable(text)
+            self.shown = self.row.result if text == self.row.result else storable(text)
 
     def retry(self) -> None:
         """Start another attempt inside this call. A failure so far becomes an event, and no longer sets the status."""

@@ -5,12 +5,15 @@ A tag is an object whose first key is in `TAGS`. docs/storage-format.md lists th
 
 import base64
 import enum
+import functools
 import json
 import math
 import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -31,10 +34,11 @@ TAGS = frozenset(
 MAX_DEPTH = 200
 MAX_VALUES = 1_000_000
 
+_encode = msgspec.json.Encoder(enc_hook=attrgetter("value")).encode  # The hook unwraps `Summarised`.
 _read_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 _SCALAR_BASES: dict[type, Any] = {str: str.__str__, int: int.__int__, float: float.__float__}
-_ONLY_TEXT = frozenset({str})
+_SCALARS = frozenset({*_SCALAR_BASES, bool, type(None)})
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 
 
@@ -64,11 +68,11 @@ def snapshot(value: object, losses: Losses | None = None, bulk: BulkTags | None 
 
 def summarised(fields: dict[str, Any]) -> dict[str, Any]:
     """`fields`, marked so that of the large arrays in them only the shape and a digest are stored."""
-    return {name: value if _is_small_and_plain(value) else Summarised(value) for name, value in fields.items()}
+    return {name: value if type(value) in _SCALARS else Summarised(value) for name, value in fields.items()}
 
 
 def dump(copy: Any) -> str:
-    return msgspec.json.encode(copy).decode()
+    return _encode(copy).decode()
 
 
 def merge(first: str, second: str) -> str:
@@ -86,23 +90,30 @@ def _is_small_and_plain(value: object) -> bool:
     pending: list[Any] = [value]
     for item in pending:
         kind = type(item)
-        if item is None or kind is bool:
-            continue
         if kind is str:
             if len(item) > MAX_INLINE_BYTES:
                 return False
+        elif kind is dict:
+            if len(pending) + len(item) > MAX_DEPTH or not _are_ordinary_names(*item):
+                return False
+            pending += item.values()
         elif kind is int or kind is float:
             if not -(2**63) <= item < 2**63:  # This also refuses NaN.
                 return False
-        elif (kind is not dict and kind is not list) or len(pending) + len(item) > MAX_DEPTH:
-            return False
-        elif kind is list:
+        elif item is None or kind is bool:
+            continue
+        elif kind is Summarised:
+            pending.append(item.value)
+        elif kind is list and len(pending) + len(item) <= MAX_DEPTH:
             pending += item
-        elif _ONLY_TEXT.issuperset(map(type, item)) and not any(map(may_name_secret, item)):
-            pending += item.values()
         else:
             return False
     return True
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _are_ordinary_names(*keys: object) -> bool:
+    return all(type(key) is str and not may_name_secret(key) for key in keys)
 
 
 def _untag(item: dict[str, Any]) -> Any:
@@ -314,16 +325,22 @@ def _are_plain(keys: list[Any]) -> bool:
 def _fields(value: object) -> dict[str, Any]:
     """The state that an object stores. Properties are not run, as they could have effects."""
     fields = dict(getattr(value, "__dict__", None) or {})
-    for cls in type(value).__mro__:
-        for name, slot in vars(cls).items():
-            if isinstance(slot, types.MemberDescriptorType) and not name.startswith("__"):
-                try:
-                    fields[name] = slot.__get__(value)
-                except AttributeError:
-                    continue
+    for name, slot in _slots_of(type(value)):  # type: ignore[arg-type]
+        with suppress(AttributeError):
+            fields[name] = slot.__get__(value)
     if _is_instance(value, "pydantic", "BaseModel"):
         fields |= getattr(value, "__pydantic_extra__", None) or {}
     return fields
+
+
+@functools.lru_cache(maxsize=256)
+def _slots_of(kind: type) -> list[tuple[str, types.MemberDescriptorType]]:
+    members = (member for cls in kind.__mro__ for member in vars(cls).items())
+    return [
+        (name, slot)
+        for name, slot in members
+        if isinstance(slot, types.MemberDescriptorType) and not name.startswith("__")
+    ]
 
 
 def _class_name(value: object) -> str:

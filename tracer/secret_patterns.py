@@ -23,6 +23,7 @@ _LIKELY_NAME = re.compile(
 # Every name above has one of these. Looking for each is several times faster than one regular expression for all.
 _NAME_PARTS = (b"key", b"token", b"secret", b"pass", b"auth", b"sig", b"cookie", b"credential", b"pwd", b"_pat")
 _MAX_NAME = 64
+_SHORTEST_ASSIGNED = 12  # outside a URL
 
 _WORD = re.compile(r"[A-Za-z]{1,15}|\d{1,11}")
 # Such as "gsm8k", "v2" and "groundTruth". A credential has a longer run, or letters and digits in turns.
@@ -73,12 +74,12 @@ def find_by_position(text: str) -> list[tuple[int, int]]:
     """The start and end of each credential in free text. None includes a quote or a backslash, so JSON stays JSON."""
     data = text.encode("ascii", "replace")  # One byte for each character, so offsets carry over.
     spans = [found.span(1) for found in _URL_PASSWORD.finditer(data) if not _is_placeholder(found[1].decode())]
-    for scheme in (b"Bearer ", b"Basic "):
+    for scheme in filter(data.__contains__, (b"Bearer ", b"Basic ")):
         for start in _occurrences(data, scheme):
             if (found := _AFTER_SCHEME.match(data, start + len(scheme))) and looks_generated(found[1].decode()):
                 spans.append(found.span(1))
     lowered = data.lower()
-    for part in _NAME_PARTS:
+    for part in filter(lowered.__contains__, _NAME_PARTS):
         done = 0
         for start in _occurrences(lowered, part):
             if start >= done and (found := _ASSIGNMENT.match(data, start)):
@@ -94,13 +95,15 @@ def _assigns_secret(data: bytes, found: re.Match[bytes]) -> bool:
     ending, separator, quote, raw_value, is_call = found.groups()
     if is_call or (separator == b" = " and not quote):  # source code
         return False
+    if separator != b"=" and len(raw_value) < _SHORTEST_ASSIGNED:
+        return False
     start = _NAME_START.search(data, max(0, found.start() - _MAX_NAME), found.start()).start()  # type: ignore[union-attr]
     name, value = (data[start : found.start()] + ending).decode(), raw_value.decode()
     if separator == b"=" and data[start - 1 : start] in (b"?", b"&"):
         return not _is_placeholder(value) and (
             is_secret_field(name, value) or (name == "key" and len(value) >= 16 and looks_generated(value))
         )
-    return len(value) >= 12 and is_secret(name, value) and looks_generated(value)
+    return len(value) >= _SHORTEST_ASSIGNED and is_secret(name, value) and looks_generated(value)
 
 
 def _is_placeholder(value: str) -> bool:

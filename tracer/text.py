@@ -21,7 +21,7 @@ def is_unicode(text: str) -> bool:
 
 def storable(text: str) -> str:
     text = mask_known(str.__str__(text))
-    return text if is_unicode(text) else text.encode(errors="backslashreplace").decode()
+    return text if text.isascii() or is_unicode(text) else text.encode(errors="backslashreplace").decode()
 
 
 def describe_error(error: BaseException) -> str:

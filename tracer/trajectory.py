@@ -95,9 +95,9 @@ class Trajectory(Operation[TrajectoryRow]):
     @property
     def current_turn(self) -> Turn | None:
         """The latest turn of the context in which this task last generated, or else the rollout's latest."""
-        match latest_turn.get():
-            case (str(trajectory_id), int(number)) if trajectory_id == self.id:
-                return self.turns[self._tree.contexts[self.turns[number].row.context].head.turn]
+        latest = latest_turn.get()
+        if latest is not None and latest[0] == self.row.trajectory_id:
+            return self.turns[self._tree.contexts[self.turns[latest[1]].row.context].head.turn]
         return self.turns[-1] if self.turns else None
 
     @contextmanager
@@ -259,13 +259,10 @@ class Trajectory(Operation[TrajectoryRow]):
     ) -> tuple[Turn | None, WrittenCall | None]:
         """Find the written call that this is, and take it off its turn's list."""
         current = turn or self.current_turn
-
-        def written_in(turns: Iterable[Turn]) -> list[tuple[Turn, WrittenCall]]:
-            calls = ((each, call) for each in turns for call in each.written)
-            return [(each, call) for each, call in calls if call.name == tool and position in (None, call.position)]
-
-        heads = (self.turns[context.head.turn] for context in reversed(self._tree.contexts))
-        matches = written_in([current] if current else []) or written_in([] if turn else heads)
+        matches = _written_in([current] if current else [], tool, position)
+        if not matches and turn is None:
+            heads = [self.turns[context.head.turn] for context in reversed(self._tree.contexts)]
+            matches = _written_in(heads, tool, position)
         if not matches:
             return current, None
         if len(matches) > 1:
@@ -385,6 +382,15 @@ def _request_id(metadata: Mapping[str, object]) -> str | None:
     request = metadata.get("request")
     found = metadata.get("request_id", request.get("request_id") if isinstance(request, Mapping) else None)
     return None if found is None else str(found)
+
+
+def _written_in(turns: list[Turn], tool: str, position: int | None) -> list[tuple[Turn, WrittenCall]]:
+    return [
+        (turn, call)
+        for turn in turns
+        for call in turn.written
+        if call.name == tool and position in (None, call.position)
+    ]
 
 
 def _has_arguments(written: WrittenCall, arguments: object) -> bool:

@@ -14,11 +14,10 @@ from numpy.typing import ArrayLike
 from rollscope.queries.conversation.templates import MARKERS, opens_message
 from rollscope.queries.conversation.vocabularies import load_vocabulary
 from rollscope.queries.store import Store
-from rollscope.tracer.tokens.vocabulary import Vocabulary
+from rollscope.tracer.tokens.vocabulary import REPLACEMENT, Vocabulary
 
 _TAG = re.compile(r"<.+>")  # such as <tool_call>, which Qwen adds without calling it special
 _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")  # as SentencePiece writes one
-REPLACEMENT = "\ufffd"
 # Byte-level BPE writes each byte as a printable character: itself if it is one, and otherwise the next from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]

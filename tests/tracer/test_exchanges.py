@@ -3,13 +3,19 @@
 import asyncio
 import json
 import time
+from contextvars import copy_context
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import jinja2
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import asdict
 
-from rollscope.tracer import FailureRule, Recorder, attach, current_trajectory, tool
+from rollscope.tracer import FailureRule, Recorder, Trajectory, attach, current_trajectory, raw, tool
+from rollscope.tracer.format.records import TrajectoryRow
+from rollscope.tracer.losses import Losses
 from rollscope.tracer.tokens.chat_template import ChatTemplate
 from rollscope.tracer.tokens.deliveries import find_deliveries
 from rollscope.tracer.tokens.endings import finish_reason
@@ -330,3 +336,66 @@ def test_glue_is_held_against_the_chat_template(template, observation, is_wrong)
     assert (
         ChatTemplate(Template(template)).compare(observation, split_observation(observation)) is not None
     ) is is_wrong
+
+
+VOCABULARY = Vocabulary.of(TOKENIZER)
+VOCABULARY.chat_template = ChatTemplate(Template(GROUPING))
+
+
+def rows_of_exchanges(exchanges, remembers):
+    """What a rollout's exchanges record. Each is a result, and the text that the next prompt adds."""
+    noted, prompt, said = [], ids(message("user", "Go.") + OPEN_REPLY), ids("Hm.<|im_end|>")
+    recorder = SimpleNamespace(
+        spans=Mock(),
+        losses=Losses(),
+        model=None,
+        vocabulary=VOCABULARY,
+        encode=raw.encode,
+        write=noted.append,
+        defer=lambda work: work(),
+    )
+    trajectory = Trajectory(recorder, TrajectoryRow(trajectory_id="a"))
+    for result, observation in exchanges:
+        with trajectory.turn(prompt) as turn:
+            turn.generated(said)
+        observed(read=result)(trajectory)
+        prompt = prompt + said + ids(observation)
+        if not remembers:
+            trajectory._reader._framing = None
+    trajectory.turn(prompt).end()
+    return [
+        {name: value for name, value in asdict(row).items() if name not in ("span_id", "started_at", "ended_at")}
+        for row in noted
+    ]
+
+
+_RESULT_PARTS = ["7", "user", " ", "\n", "a result of some length", "é", "<|im_end|>", "</tool_response>", "<b>"]
+_SHOWN_AS = [
+    results,
+    results,
+    from_user,
+    lambda text: results(text)[1:],
+    lambda text: " " + results(text)[1:],
+    lambda text: results(text, text),
+    lambda text: results(text[:15]),
+    lambda text: results("something else"),
+]
+
+
+_RESULTS = st.lists(st.sampled_from(_RESULT_PARTS), min_size=1, max_size=3).map("".join)
+
+
+@settings(max_examples=400)
+@given(st.lists(st.tuples(_RESULTS, st.sampled_from(_SHOWN_AS)), min_size=3, max_size=6))
+def test_a_remembered_framing_changes_no_record(shown):
+    exchanges = [(result, show(result)) for result, show in shown]
+    assert copy_context().run(rows_of_exchanges, exchanges, True) == copy_context().run(
+        rows_of_exchanges, exchanges, False
+    )
+
+
+@given(st.text(), st.lists(st.integers(-2, TOKENIZER.get_vocab_size() + 2), max_size=4), st.integers(0, 3))
+def test_a_vocabulary_decodes_as_its_tokenizer_does(text, stray, cut):
+    tokens = [*ids(text)[cut:], *stray, *ids(text)]
+    expected = TOKENIZER.decode([token for token in tokens if token >= 0], skip_special_tokens=False)
+    assert VOCABULARY.decode(tokens) == expected

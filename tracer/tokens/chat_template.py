@@ -8,13 +8,12 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from rollscope.tracer.tokens.observations import HEADER, MARKER, Message, split_observation
+from rollscope.tracer.tokens.observations import HEADER, MARKER, Message, is_plain, split_observation
 
 MAX_MESSAGES = 32
 MAX_GLUE_CHARACTERS = 4000
 _TEXT = "…"
 _REPLY = "rollscope probe reply"
-_RESULT_TAG = re.compile(r"</?tool_res(?:ponse|ult)>")
 
 
 class Mismatch(NamedTuple):
@@ -32,7 +31,7 @@ class ChatTemplate:
         """None if it is right, or if that cannot be told. The reply's last token is `closing`, or starts the text."""
         parts, position = [closing], 0
         for message in messages:
-            if message.role not in (None, "assistant") and not _is_plain(message):
+            if message.role not in (None, "assistant") and not is_plain(message.text):
                 return None
             if message.text and message.role != "system":
                 parts += [observation[position : message.start], _TEXT]
@@ -78,11 +77,6 @@ def _after_closing_token(text: str) -> str:
     if marker is None:
         return ""
     return text[marker.start() if HEADER.match(text, marker.start()) else marker.end() :]
-
-
-def _is_plain(message: Message) -> bool:
-    """Otherwise it is unclear where the message ends."""
-    return bool(message.text) and not any(pattern.search(message.text) for pattern in (MARKER, _RESULT_TAG))
 
 
 def _glue(text: str, messages: list[Message]) -> str:

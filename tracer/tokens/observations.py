@@ -20,6 +20,7 @@ HEADER = re.compile(
 )
 _ROLES = {"model": "assistant"} | dict.fromkeys(("ipython", "functions", "observation", "tool▁output▁begin"), "tool")
 _RESULT_TAGS = ("tool_response", "tool_result")
+_MARKUP = re.compile(rf"{MARKER.pattern}|</?(?:{'|'.join(_RESULT_TAGS)})>")
 _OPEN_CALL, _CLOSE_CALL = "<tool_call>", "</tool_call>"
 _XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
 _XML_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>\n?")
@@ -44,6 +45,11 @@ def split_observation(text: str) -> list[Message]:
         for message in _messages(role, text, *_without_markers(text, start, stop))
         if message.text or message.role
     ]
+
+
+def is_plain(text: str) -> bool:
+    """Whether it has text, and none that a template could have written. Otherwise it is unclear where it ends."""
+    return bool(text) and not _MARKUP.search(text)
 
 
 def _without_markers(text: str, start: int, stop: int) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from rollscope.tracer.format.frames import Frame, Kind, decode_row, encode_paylo
 from rollscope.tracer.format.records import TurnRow
 from rollscope.tracer.secret_patterns import find_by_position
 from rollscope.tracer.secrets import mask_by_position
-from rollscope.tracer.tokens.vocabulary import Vocabulary
+from rollscope.tracer.tokens.vocabulary import TokenTexts, Vocabulary
 
 _TEXT_FIELDS = ("arguments", "result", "text", "error", "traceback", "metadata", "extras", "events", "attributes")
 # A token decoded alone can lose a leading space, or be a part of a character. So these are left out of the search.
@@ -25,6 +25,7 @@ _MARGIN_TOKENS = 16
 class Masker:
     def __init__(self, tokenizer: bytes | None, secrets: tuple[str, ...]) -> None:
         self._tokenizer, self.secrets = tokenizer, secrets
+        self._pieces = TokenTexts(lambda token: _UNRELIABLE.sub("", self._vocabulary.decode([token])))
 
     def mask(self, frame: Frame) -> Frame:
         if frame.kind == Kind.LOST:
@@ -42,9 +43,9 @@ class Masker:
         return frame._replace(payload=encode_payload(row)) if is_changed else frame
 
     @functools.cached_property
-    def _pieces(self) -> "_Pieces":
+    def _vocabulary(self) -> Vocabulary:
         """Loaded on first use: a large tokenizer takes a second and 100 MB."""
-        return _Pieces(Vocabulary((self._tokenizer or b"").decode()))
+        return Vocabulary((self._tokenizer or b"").decode())
 
     def _locate(self, ids: list[int]) -> Iterator[int]:
         """Four numbers for each credential that `ids` spell, however it was split into tokens."""
@@ -59,21 +60,10 @@ class Masker:
                 start = max(0, bisect_right(ends, at) - _MARGIN_TOKENS)
                 stop = min(len(ids), bisect_left(ends, at + len(wanted)) + _MARGIN_TOKENS) if wanted else len(ids)
                 start *= bool(wanted)
-                before, found, after = self._pieces.vocabulary.decode(ids[start:stop]).partition(secret)
+                before, found, after = self._vocabulary.decode(ids[start:stop]).partition(secret)
                 if found:
                     yield from (start, stop, len(before), len(after))
                 at = -1 if found or not wanted else text.find(wanted, at + len(wanted))
-
-
-class _Pieces(dict[int, str]):
-    """The text of each id. Joining these is ten times as fast as decoding."""
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
-
-    def __missing__(self, token: int) -> str:
-        piece = self[token] = _UNRELIABLE.sub("", self.vocabulary.decode([token]))
-        return piece
 
 
 @functools.lru_cache(maxsize=1024)

@@ -32,5 +32,4 @@ def numbered_rollouts(batch: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        for holder in (columns, batch.non_tensor_batch):  # Reordering a batch gives it a new dict.
-            holder.pop(ROLLOUT_N, None)
+        columns.pop(ROLLOUT_N, None)

@@ -63,7 +63,7 @@ class Rollout:
         """Record what the loop returned: one `AgentLoopOutput`, or a list of them."""
         with self.guard("a loop's output"):
             for item in output if isinstance(output, list) else [output]:
-                rest = _fields(item, but=_REPEATED_MEDIA)
+                rest = _without_media(_fields(item))
                 tokens = [
                     rest.pop(name) for name in ("prompt_ids", "response_ids", "response_mask", "response_logprobs")
                 ]
@@ -144,8 +144,7 @@ async def _traced_generate(generate: Callable[..., Awaitable[Any]], resumes: boo
         rollout.trajectory.recorder.losses.add(UNTIED, detail="Wrap it in rollscope.tracer.attach(trajectory_id).")
         return await generate(*args, **kwargs)
 
-    request = dict(zip(("request_id", "prompt_ids", "sampling_params"), args, strict=False))
-    request |= {key: value for key, value in kwargs.items() if key not in _REPEATED_MEDIA}
+    request = _without_media(dict(zip(("request_id", "prompt_ids", "sampling_params"), args, strict=False), **kwargs))
     prompt_ids, sampling_params = request.pop("prompt_ids", None), request.pop("sampling_params", None)
     with rollout.trajectory.turn(prompt_ids, sampling_params, request=request) as turn:
         if turn.row.context == 0:  # Whatever seemed to end it, the loop went on. A judge's turn does not undo an end.
@@ -165,7 +164,12 @@ async def _traced_generate(generate: Callable[..., Awaitable[Any]], resumes: boo
         return output
 
 
-def _fields(model: Any, but: frozenset[str] = frozenset()) -> dict[str, Any]:
+def _fields(model: Any) -> dict[str, Any]:
     """Every field of one of verl's pydantic models, including those that a subclass or a newer verl adds."""
-    fields = vars(model) | (getattr(model, "model_extra", None) or {})
-    return {key: value for key, value in fields.items() if key not in but}
+    return dict(vars(model), **getattr(model, "__pydantic_extra__", None) or {})
+
+
+def _without_media(fields: dict[str, Any]) -> dict[str, Any]:
+    for name in _REPEATED_MEDIA.intersection(fields):
+        del fields[name]
+    return fields
