@@ -1,12 +1,13 @@
 """Findings, one by one and in groups, and the `findings` view. catalogue/ declares their kinds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import duckdb
 
 from rollscope.queries.checks.catalogue import BY_QUERY, KINDS
 from rollscope.queries.checks.declaration import SEVERITIES, findings_sql
 from rollscope.queries.store import Views
+from rollscope.queries.store.scopes import literal
 
 __all__ = ["FINDINGS_VIEW", "KINDS", "SEVERITIES", "Finding", "FindingGroup"]
 
@@ -55,13 +56,21 @@ class FindingGroup:
         return self.example.advice
 
 
+_COLUMNS = {field.name: "BIGINT" if field.type == int | None else "TEXT" for field in fields(Finding)}
+
+
 def _define_view(connection: duckdb.DuckDBPyConnection, _: object) -> None:
+    """DuckDB plans a view when it is created, which for all checks takes a second. So they are put in afterwards."""
+    no_rows = "SELECT " + ", ".join(f"NULL AS {name}" for name in _COLUMNS)
+    typed = ", ".join(f"{name}::{kind} AS {name}" for name, kind in _COLUMNS.items())
     union = " UNION ALL ".join(f"({findings_sql(checks)})" for checks in BY_QUERY.values())
-    connection.execute(f"CREATE VIEW all_findings AS {union}")  # Those of abandoned attempts too.
-    connection.execute(
-        "CREATE VIEW findings AS FROM all_findings "
-        "ANTI JOIN (SELECT run, trajectory_id FROM stored.trajectories WHERE superseded) USING (run, trajectory_id)"
-    )
+    connection.execute(f"""
+        CREATE MACRO stored.checks() AS {literal(no_rows)};
+        CREATE VIEW all_findings AS SELECT {typed} FROM query(stored.checks());  -- of abandoned attempts too
+        CREATE VIEW findings AS FROM all_findings
+            ANTI JOIN (SELECT run, trajectory_id FROM stored.trajectories WHERE superseded) USING (run, trajectory_id);
+        CREATE OR REPLACE MACRO stored.checks() AS {literal(union)};
+    """)
 
 
 FINDINGS_VIEW = Views(("findings",), _define_view)

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import re
 import subprocess
 import sys
 import textwrap
@@ -12,8 +11,7 @@ import time
 import psutil
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from rollscope.queries import Store
-from rollscope.queries.checks.findings import FINDINGS_VIEW
+from rollscope.queries import connect
 from rollscope.tracer.recorder import _recorders
 
 PATIENCE = 90  # Only a broken test waits this long.
@@ -24,18 +22,10 @@ def flush():
         assert recorder.closed or recorder.flush()
 
 
-def connect_for(directory, query):
-    """As `connect`, without the `findings` view unless the query needs it: defining it takes most of the time."""
-    store = Store(directory)
-    if not re.search(r"findings|SHOW|DESCRIBE|information_schema|duckdb_", query):
-        store._database._extensions.append(FINDINGS_VIEW)
-    return store.connection
-
-
 def rows(directory, query):
     """The result as dicts with JSON columns parsed, once this process's recorders have flushed."""
     flush()
-    with connect_for(directory, query) as connection:
+    with connect(directory) as connection:
         relation = connection.sql(query)
         columns = list(zip(relation.columns, map(str, relation.types), strict=True))
         return [
