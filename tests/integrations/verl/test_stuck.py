@@ -100,14 +100,11 @@ def test_the_one_call_is_named(get_stuck, run, tmp_path, case, kind, name, cause
 
 def test_three_hundred_calls_on_one_cause_are_one_headline(get_stuck, run):
     get_stuck("many")
-    await_problem(run, lambda found: len(found.calls) == 300)
+    # A busy worker that is still starting its 300 rollouts can be silent, which is one problem of 300 waits too.
+    await_problem(run, lambda found: sum((c.kind, c.cause) == ("tool", "waiting") for c in found.calls) == 300)
 
-    def is_one_headline():
-        result = rollscope("stuck", run)
-        headlines = re.findall(r"(?m)^\S.* open", result.stdout)
-        return (result.returncode, headlines) == (1, ["300 calls to tool native open"])
-
-    eventually(is_one_headline)  # On a busy machine, the worker can be reported as silent for a moment.
+    result = rollscope("stuck", run)
+    assert (result.returncode, re.findall(r"(?m)^\S.* open", result.stdout)) == (1, ["300 calls to tool native open"])
 
 
 def test_a_stopped_worker_then_a_killed_one_then_a_resumed_job(get_stuck, run):
