@@ -51,28 +51,36 @@ def measure(system, shape, model, scratch):
     return json.loads((directory / "figures.json").read_text())
 
 
-def repeats(rounds):
-    """The median of each repeat, in microseconds. In a pair of rounds, each side goes first once."""
+def repeats(figures, key):
+    """The median of each repeat, in microseconds. In a pair of rounds, each side goes first once.
+
+    The machine's speed drifts, and stock verl's time in the same round measures that. Each round is scaled by it.
+    """
+    usual = statistics.median(figures["stock"])
+    rounds = [seconds * usual / stock for seconds, stock in zip(figures[key], figures["stock"], strict=True)]
     pairs = [(first + second) / 2 for first, second in zip(rounds[::2], rounds[1::2], strict=True)]
     return [1e6 * statistics.median(pairs[first::REPEATS]) for first in range(REPEATS)]
 
 
-def middle(rounds):
-    return statistics.median(repeats(rounds))
+def middle(figures, key):
+    return statistics.median(repeats(figures, key))
 
 
-def with_range(rounds):
-    return f"{middle(rounds):,.0f} ({min(repeats(rounds)):,.0f} to {max(repeats(rounds)):,.0f})"
+def with_range(figures, key):
+    return f"{middle(figures, key):,.0f} ({min(repeats(figures, key)):,.0f} to {max(repeats(figures, key)):,.0f})"
+
+
+def spread(figures, key):
+    return f"{(max(repeats(figures, key)) - min(repeats(figures, key))) / middle(figures, key):.0%}"
 
 
 def print_row(system, figures):
-    caller = repeats(figures["caller"])
     cells = [
         LABELS[system],
-        f"{middle(figures['stock']):,.0f}",
-        with_range(figures["caller"]),
-        "" if system == "stock" else f"{(max(caller) - min(caller)) / abs(middle(figures['caller'])):.0%}",
-        with_range(figures["all"]),
+        f"{middle(figures, 'stock'):,.0f}",
+        with_range(figures, "caller"),
+        with_range(figures, "all"),
+        "" if system == "stock" else f"{spread(figures, 'caller')}, {spread(figures, 'all')}",
         f"{figures['bytes'] / 1e3:,.1f}" if figures["bytes"] else "",
         " + ".join(f"{size / 1e6:,.0f}" for size in (figures["memory"], figures["helper_memory"]) if size),
         f"{figures['lost']:,} of {figures['sent']:,}" if figures["sent"] else "",
@@ -86,7 +94,7 @@ def print_ratios(results):
             results.get(key) for key in ((shape, "rollscope"), (shape, "mlflow"), ("text", "rollscope"))
         )
         if ours and theirs:
-            caller, in_all = (middle(theirs[key]) / middle(ours[key]) for key in ("caller", "all"))
+            caller, in_all = (middle(theirs, key) / middle(ours, key) for key in ("caller", "all"))
             disk = theirs["bytes"] / ours["bytes"]
             print(f"{shape}: MLflow takes {caller:.0f}x the caller's CPU, {in_all:.0f}x in all, {disk:.0f}x the disk.")
         if ours and text and SHAPES[shape].extra != "none":
@@ -102,7 +110,7 @@ def main():
         build_model(model := Path(scratch, "model"))
         for name in arguments.shapes:
             print(f"\n{name}: {SHAPES[name]}, in microseconds a turn\n")
-            print("| System | Stock verl | Caller | Spread | In all | KB a rollout | Peak MB | Spans lost |")
+            print("| System | Stock verl | Caller | In all | Spread | KB a rollout | Peak MB | Spans lost |")
             print("|---" * 8 + "|")
             for system in arguments.systems:
                 if system == "rollscope" or name in PEERS_RUN:

@@ -17,42 +17,47 @@ import time
 from collections import Counter
 from contextvars import ContextVar, copy_context
 from pathlib import Path
+from types import SimpleNamespace
 
 from recording.systems import SYSTEMS, Floor, Stock, cpu_seconds
 from recording.workload import Script, Shape
 
+PASSES_UNTIL_ALL_WAIT = 4  # of the event loop, from the start of a step until each of its rollouts waits to begin
 _side = ContextVar("side", default=None)
 
 
 @contextlib.contextmanager
 def seconds_by_side():
-    """A garbage collection walks the objects of both sides, so that time is shared out by how many each sets off."""
-    run, seconds, collections, collecting = asyncio.Handle._run, Counter(), Counter(), [0.0, 0.0]
+    """A garbage collection walks the objects of both sides, so its time is shared out by how many each allocates."""
+    run, seconds, allocated = asyncio.Handle._run, Counter(), Counter()
+    collector = SimpleNamespace(started=0.0, seconds=0.0, objects=0)
 
     def timed(handle):
         if (side := handle._context.get(_side)) is None:
             run(handle)
             return
         with side.switched_on():
-            started = time.thread_time() - collecting[1]
+            objects, started = collector.objects + gc.get_count()[0], time.thread_time() - collector.seconds
             run(handle)
-            seconds[side] += time.thread_time() - collecting[1] - started
+            seconds[side] += time.thread_time() - collector.seconds - started
+            allocated[side] += max(collector.objects + gc.get_count()[0] - objects, 0)
 
     def on_collection(phase, _):
+        if phase == "start":
+            collector.objects += gc.get_count()[0]
         if threading.current_thread() is threading.main_thread():
             if phase == "start":
-                collecting[0] = time.thread_time()
-                collections[_side.get()] += 1
+                collector.started = time.thread_time()
             else:
-                collecting[1] += time.thread_time() - collecting[0]
+                collector.seconds += time.thread_time() - collector.started
 
     asyncio.Handle._run = timed
     gc.callbacks.append(on_collection)
     yield seconds
     gc.callbacks.remove(on_collection)
     asyncio.Handle._run = run
-    for side, count in collections.items():
-        seconds[side] += collecting[1] * count / collections.total()
+    for side, count in allocated.items():
+        seconds[side] += collector.seconds * count / allocated.total()
 
 
 def background_seconds():
@@ -62,9 +67,9 @@ def background_seconds():
 
 
 async def run_round(stock, system, shape, model, step, spans_by_then):
-    steps = []
+    steps, starts = [], [asyncio.Event() for _ in range(shape.rollouts)]
     for side in (stock, system) if step % 2 else (system, stock):
-        context, script = copy_context(), Script(shape, model, step)
+        context, script = copy_context(), Script(shape, model, step, starts)
         context.run(_side.set, side)
         context.run(Script.current.set, script)
         steps.append((side.worker.generate_sequences(script.batch(step)), context))
@@ -72,14 +77,18 @@ async def run_round(stock, system, shape, model, step, spans_by_then):
     gc.freeze()  # The scripts' ints are no part of what is measured.
     background = background_seconds()
     with seconds_by_side() as seconds:
-        await asyncio.gather(*(asyncio.create_task(work, context=context) for work, context in steps))
+        running = [asyncio.create_task(work, context=context) for work, context in steps]
+        for _ in range(PASSES_UNTIL_ALL_WAIT):
+            await asyncio.sleep(0)
+        for start in starts:
+            start.set()
+        await asyncio.gather(*running)
     settling = threading.Thread(target=system.settle, args=[spans_by_then])  # so that what it does is counted
     if system.polls_to_settle:
         settling.run()
     else:
         settling.start()
         settling.join()
-    gc.unfreeze()
     return seconds[stock], seconds[system] - seconds[stock], background_seconds() - background
 
 

@@ -13,11 +13,10 @@ from contextvars import ContextVar
 import msgspec
 import psutil
 from opentelemetry.sdk.trace import TracerProvider
-from verl.experimental.agent_loop import AgentLoopWorker
 from verl.utils.rollout_trace import RolloutTraceConfig
 
 from recording.environments import python_of
-from recording.workload import Loop, Read, Server, config_for
+from recording.workload import Loop, Read, Server, Worker, config_for
 
 
 class Stock:
@@ -32,7 +31,7 @@ class Stock:
         self.worker = self.build(shape, model)
 
     def build(self, shape, model):
-        return AgentLoopWorker(config_for(shape, model, self.directory), Server())
+        return Worker(config_for(shape, model, self.directory), Server())
 
     def switched_on(self):
         return contextlib.nullcontext()
@@ -56,7 +55,8 @@ class Rollscope(Stock):
     def build(self, shape, model):
         from rollscope.integrations.verl import TracedAgentLoopWorker
 
-        worker = TracedAgentLoopWorker(config_for(shape, model, self.directory), Server())
+        traced = type("Traced", (TracedAgentLoopWorker, Worker), {})
+        worker = traced(config_for(shape, model, self.directory), Server())
         self.recorder = worker.recorder
         assert self.recorder.flush()
         (status,) = self.recorder.directory.glob("writers/*.json")
@@ -178,7 +178,7 @@ main()"""
         exporter = OTLPSpanExporter(f"{self._serve()}/v1/traces", timeout=300)
         self.provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=100_000))
         _tracer = self.provider.get_tracer("benchmark")
-        return AgentLoopWorker(config, _OtelServer())
+        return Worker(config, _OtelServer())
 
     def _serve(self):
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -227,7 +227,7 @@ class Floor(Stock):
         self.server.tracer, self.server.seconds = TracerProvider().get_tracer("floor"), 0.0
         self.server.rest = list(range(shape.result_tokens)), "x" * 2048
         self.server.file = os.open(self.directory / "floor.bin", os.O_WRONLY | os.O_CREAT)
-        return AgentLoopWorker(config, self.server)
+        return Worker(config, self.server)
 
     def stored_bytes(self):
         return os.fstat(self.server.file).st_size

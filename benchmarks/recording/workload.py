@@ -12,6 +12,8 @@ from types import SimpleNamespace
 import numpy as np
 from PIL import Image, ImageDraw
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from verl import DataProto
+from verl.experimental.agent_loop import AgentLoopWorker
 from verl.experimental.agent_loop.tool_agent_loop import ToolAgentLoop
 from verl.tools.base_tool import BaseTool
 from verl.tools.schemas import ToolResponse
@@ -87,7 +89,8 @@ class Script:
 
     current: ContextVar["Script"] = ContextVar("script")
 
-    def __init__(self, shape, model, seed):
+    def __init__(self, shape, model, seed, starts=()):
+        self.starts = starts  # for `Worker`, an event for each rollout
         rng, count, tokenizer = np.random.default_rng(seed), shape.rollouts * shape.turns, load_tokenizer(model)
         corpus = np.load(model / "corpus.npy")
 
@@ -157,6 +160,21 @@ class Loop(ToolAgentLoop):
         added = script.ids_of.get(content if isinstance(content, str) else content[-1]["text"])
         added = added or next(iter(script.ids_of.values()))  # for a result that verl has cut
         return MergeResult(ids + added, len(added)), mask + [0] * len(added), logprobs + [0.0] * len(added)
+
+
+class Worker(AgentLoopWorker):
+    """verl's worker without its padding, which no system traces, and whose time varies by more than ours is."""
+
+    async def _run_agent_loop(self, *args, **kwargs):
+        # Building a loop takes 5 ms. Two workers that start their rollouts by turns meet the same machine.
+        await Script.current.get().starts[int(kwargs["raw_prompt"][0]["content"])].wait()
+        return await super()._run_agent_loop(*args, **kwargs)
+
+    async def _agent_loop_postprocess(self, output, *_, **__):
+        return output
+
+    def _postprocess(self, *_, **__):
+        return DataProto()
 
 
 def response_length(shape):
