@@ -5,12 +5,14 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import parse_qs, quote, urlencode
 
 import streamlit as st
+from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 NO_STEP = "none"
 VALIDATION = "validation"
+_STREAMLITS_OWN = ("embed", "embed_options")
 
 
 def address(page: str, /, **parameters: object) -> str:
@@ -24,7 +26,10 @@ def here(page: str, /, **changes: object) -> str:
 
 
 def current() -> dict[str, list[str]]:
-    return {name: st.query_params.get_all(name) for name in st.query_params}
+    """Those of this run of the script. `st.query_params` is shared with a run that a click has just replaced."""
+    context = get_script_run_ctx()
+    given = parse_qs(context.query_string if context else "", keep_blank_values=True)
+    return {name: values for name, values in given.items() if name.lower() not in _STREAMLITS_OWN}
 
 
 def overview(run: str) -> str:
@@ -53,7 +58,7 @@ def step_parameters(number: int | None, validate: bool) -> dict[str, str | None]
 
 
 def text(name: str) -> str | None:
-    return st.query_params.get(name) or None
+    return current().get(name, [""])[-1] or None
 
 
 def integer(name: str) -> int | None:
@@ -65,7 +70,7 @@ def settle(**parameters: str | None) -> None:
     """Writes the defaults that a page chose into the URL, so that a reload shows the same."""
     changes = {name: value for name, value in parameters.items() if value is not None and text(name) != value}
     if changes:
-        st.query_params.update(changes)
+        st.query_params.from_dict(current() | changes)
 
 
 def select(
@@ -100,7 +105,7 @@ def select(
 
 def multiselect(label: str, name: str, options: Sequence[str], **more: Any) -> list[str]:
     """For a repeated parameter. Values that are not among the options are left out."""
-    chosen = [value for value in dict.fromkeys(st.query_params.get_all(name)) if value in options]
+    chosen = [value for value in dict.fromkeys(current().get(name, [])) if value in options]
     st.multiselect(label, options, chosen, label_visibility="collapsed", **more, **_bound(name, chosen))
     return chosen
 

@@ -82,6 +82,23 @@ def script(name):
         importlib.import_module(f"rollscope.dashboard.views.{name}").show()
 
 
+def test_a_replaced_run_of_the_script_cannot_change_the_address_that_a_page_reads():
+    def overtaken():
+        import streamlit as st
+        from streamlit.runtime.scriptrunner import get_script_run_ctx
+
+        from rollscope.dashboard.ui import url_state
+
+        with get_script_run_ctx().session_state.query_params() as shared:
+            shared.populate_from_query_string("step=1")  # as Streamlit does at the start of the other run
+        url_state.settle(run="r")
+        st.text(str(url_state.current()))
+
+    app = AppTest.from_function(overtaken, default_timeout=PATIENCE)
+    app.query_params.update(step="30", group="g")
+    assert app.run().text[0].value == str({"step": ["30"], "group": ["g"], "run": ["r"]})
+
+
 @pytest.fixture
 def draw(run, monkeypatch):
     def drawn(name, **address):
