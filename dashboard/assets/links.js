@@ -1,6 +1,6 @@
 // Follows the dashboard's own links without loading the page again. Streamlit reruns on a change of history.
 
-const RESTORE_FOR_MS = 15000;
+const RESTORE_FOR_MS = 5000;
 const scrolls = new Map(); // by URL
 let restoring = null;
 

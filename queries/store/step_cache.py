@@ -158,7 +158,10 @@ class _Memo(Generic[T]):
         self._asked_at = time.monotonic()
         with _lock:
             worker, has_rows = None, threading.Event()
-            if self._worker is None and self._due(request):
+            if self._worker is None and (due := self._due(request)):
+                is_resumed = due[0] not in self.known and next(iter(request.versions)) in self.known
+                if is_resumed and any(self._rows(request).values()):  # The newest steps are there to be shown.
+                    has_rows.set()
                 worker = self._worker = threading.Thread(target=self._work, args=(request, has_rows), daemon=True)
                 worker.start()
         if worker is not None:  # Work that was under way already is long, and not worth waiting for again.

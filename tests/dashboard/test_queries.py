@@ -14,7 +14,7 @@ from rollscope.queries.reports.rollouts import RolloutFilter, find_rollouts
 from rollscope.queries.reports.timeline import load_timeline
 from rollscope.queries.store.step_cache import gather
 from support.episodes import Episode
-from support.runs import eventually
+from support.runs import PATIENCE, eventually
 
 RUN = "project/experiment"
 
@@ -109,6 +109,18 @@ def test_a_slow_answer_comes_in_parts_and_its_error_reaches_the_caller(sample):
     may_go_on.set()
     with pytest.raises(ValueError, match="step 1"):
         eventually(lambda: ask().is_final)
+
+
+def test_the_newest_steps_are_given_without_a_wait_for_older_ones(sample):
+    may_go_on = threading.Event()
+
+    def compute(steps):
+        assert steps == [20] or may_go_on.wait(PATIENCE)
+        return [(step, step) for step in steps]
+
+    gather(sample.store, sample.run, "resumed", compute, steps=[20])
+    assert gather(sample.store, sample.run, "resumed", compute, patience=2 * PATIENCE).rows == [20]
+    may_go_on.set()
 
 
 def test_curves_keep_validation_apart(sample):

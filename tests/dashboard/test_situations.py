@@ -306,6 +306,8 @@ def test_back_restores_the_filters_and_the_scroll_and_a_box_keeps_its_focus(page
     expect(page.locator("mark").first).to_be_visible()
     expect(search).to_be_focused()
     address = page.url
+    # They arrive above the list, and the browser then moves the scroll to keep the list in its place.
+    expect(page.locator(".js-plotly-plot")).to_have_count(2)
     eventually(lambda: page.evaluate(f"({SCROLL} = 700, {SCROLL})") == 700)  # once the page is that long
     navigate(page, "Groups")
     expect(page).to_have_url(re.compile("groups.*step=30"))
