@@ -53,7 +53,7 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --upgrade pip
 
 .venv/.demo .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable ".[$*]"
 	touch $@
 
 .venv/outside/.installed: | $(BIN)/python
