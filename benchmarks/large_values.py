@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ from verl.tools.schemas import ToolResponse
 
 from rollscope.integrations.verl import TracedAgentLoopWorker
 from rollscope.tracer import Recorder
+from support.episodes import TOKENIZER, Episode
 from support.runs import tuples
 from support.scripted import load_tokenizer
 from support.writers import writer_process
@@ -102,6 +104,16 @@ def record_long_results(run, first=0, calls=200):
     return trajectory.id
 
 
+def record_tiny_runs(folder, runs=200):
+    with Recorder(folder / "0", tokenizer=TOKENIZER) as recorder:
+        for number in range(4):
+            Episode(recorder, step=1, group_id="g", rollout_n=number).call("search", {}, "Lima").say("Lima.").end(
+                number
+            )
+    for number in range(1, runs):
+        shutil.copytree(folder / "0", folder / str(number))
+
+
 def time_reader(label, *arguments):
     """Through a small process, because a child's peak memory starts from its parent's."""
     report = "u = os.wait4(subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL).pid, 0); assert not u[1]"
@@ -118,6 +130,8 @@ def read(model, scratch):
     time_reader("Sliding window: show", *cli, "show", sliding, rollout)
     query = f"SELECT len(prompt_ids) FROM prompts WHERE trajectory_id = '{rollout}' AND turn = 199"
     time_reader("Sliding window: one row of prompts", *cli, "sql", sliding, query)
+    record_tiny_runs(scratch / "tiny")
+    time_reader("200 tiny runs: findings", *cli, "findings", scratch / "tiny")
     rollout = record_long_results(long)
     time_reader("Long results: load_replay", "-c", LOAD_REPLAY, long, rollout)
     time_reader("Long results: show", *cli, "show", long, rollout)
