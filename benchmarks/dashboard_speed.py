@@ -93,7 +93,10 @@ def places(directory):
     return {
         "Overview": ([f"?{name}"] * (VISITS + 1), ".health"),
         "Curves": ([f"?{name}"] * (VISITS + 1), ".js-plotly-plot .trace"),
-        "Changes": ([f"explain?{name}"] * (VISITS + 1), "body:has(.st-key-story, .empty) h1"),
+        "Changes": (
+            [f"explain?{name}"] * (VISITS + 1),
+            "body:has(.st-key-story, .st-key-reading):has(.st-key-story, .js-plotly-plot .trace)",
+        ),
         "Step": (each(lambda r: f"step?{step_of(r)}"), ".lanes"),
         "Group": (each(lambda r: f"groups?{step_of(r)}&group={quote(r.group_id or '')}"), ".compare"),
         "Rollouts": ([f"rollouts?{name}&page={page + 1}" for page in range(VISITS + 1)], ".with-preview td"),

@@ -6,7 +6,7 @@ from itertools import groupby
 import streamlit as st
 
 from rollscope.dashboard.data import PATIENCE, NothingToShow, current_store
-from rollscope.dashboard.panels import charts, live, selection
+from rollscope.dashboard.panels import charts, curves, live, selection
 from rollscope.dashboard.ui import components, elements, formatting, url_state
 from rollscope.dashboard.ui.elements import Content, Element, el
 from rollscope.queries import Store
@@ -16,7 +16,7 @@ from rollscope.queries.explain import Curve, Example, Explanation, Item, Part, p
 from rollscope.queries.explain.live import SoFar, as_groups, explanation_so_far, is_worth_explaining
 from rollscope.queries.explain.prompts import STATUSES, PromptHistory, prompt_history, write_csv
 
-FIRST_PATIENCE = 1.0
+FIRST_PATIENCE = 0.5
 SHOWN_PROMPTS = 5
 _CAUSES = {"model": "a change in the model", "world": "a change around the model"}
 
@@ -38,23 +38,22 @@ def show() -> None:
     live.redraw_while(not found.is_final)
     if found.error is not None:
         raise NothingToShow("This cannot be explained.", str(found.error))
-    if found.explanation is None:
-        total = sum(len(each.chosen_steps()) for each in (part, against) if each)
-        raise NothingToShow("Reading the rollouts.", f"{found.steps_read:,} of {total:,} steps so far.")
+    if found.explanation is not None:
+        nothing = "Nothing stands out from noise." if found.explanation.rollouts else "No step has finished yet."
+        elements.draw("story", _story(found.explanation, nothing))
+        _prompts(part)
+        return
 
-    explanation = found.explanation
-    nothing = "Nothing stands out from noise." if explanation.rollouts else "No step has finished yet."
-    elements.draw(
-        "story",
-        _timeline(explanation),
-        [_card(item, number) for number, item in enumerate(explanation.items)] or components.empty(nothing),
-        components.section(
-            "What could not be seen" if explanation.unseen else "What was read",
-            (el(".muted", note) for note in explanation.unseen),
-            note=f"{explanation.rollouts:,} rollouts of {explanation.steps:,} steps were read.",
-        ),
-    )
-    _prompts(part)
+    total = sum(len(each.chosen_steps()) for each in (part, against) if each)
+    progress = f"{found.steps_read:,} of {total:,} steps so far."
+    if found.preview is None:
+        elements.draw("reading", components.notice("info", "Reading the rollouts.", progress))
+    else:
+        headline = f"This is of the newest {found.preview.steps} steps only."
+        rest = f"A change that began before them will show once the whole run is read: {progress}"
+        elements.draw("reading", components.notice("warning", headline, rest))
+        elements.draw("story", _story(found.preview, "Nothing stands out from noise within these steps."))
+    elements.draw("curves", curves.draw({run: store}))
 
 
 def first_item(store: Store, run: str) -> Content:
@@ -100,6 +99,18 @@ def _parts(store: Store, run: str) -> tuple[Part, Part | None]:
     return Part(store, run, steps), Part(current_store(), other, other_steps or steps)
 
 
+def _story(explanation: Explanation, nothing: str) -> Content:
+    return [
+        _timeline(explanation),
+        [_card(item, number) for number, item in enumerate(explanation.items)] or components.empty(nothing),
+        components.section(
+            "What could not be seen" if explanation.unseen else "What was read",
+            (el(".muted", note) for note in explanation.unseen),
+            note=f"{explanation.rollouts:,} rollouts of {explanation.steps:,} steps were read.",
+        ),
+    ]
+
+
 def _timeline(explanation: Explanation) -> Content:
     stops = [
         el("li", el("strong", f"Step {item.onset_step}"), components.badge(item.kind, item.severity))
@@ -111,7 +122,7 @@ def _timeline(explanation: Explanation) -> Content:
 def _card(item: Item, number: int) -> Element:
     headline, *rest = item.sentences
     marks = () if item.onset_step is None else (charts.Mark(item.onset_step, f"step {item.onset_step}"),)
-    drawn = [_chart(title, list(curves), marks) for title, curves in groupby(item.curves, lambda curve: curve.title)]
+    drawn = [_chart(title, list(own), marks) for title, own in groupby(item.curves, lambda curve: curve.title)]
     sides = [
         el(".stack", el("h3", title), map(_example, own))
         for title, has_it in (("With it", True), ("Without it", False))
@@ -131,8 +142,8 @@ def _card(item: Item, number: int) -> Element:
     )
 
 
-def _chart(title: str, curves: list[Curve], marks: tuple[charts.Mark, ...]) -> charts.Chart:
-    labels = list(dict.fromkeys(curve.label for curve in reversed(curves)))
+def _chart(title: str, lines: list[Curve], marks: tuple[charts.Mark, ...]) -> charts.Chart:
+    labels = list(dict.fromkeys(curve.label for curve in reversed(lines)))
 
     def line(curve: Curve) -> charts.Series:
         name = ", ".join(filter(None, [curve.label, "validation" * curve.validate])) or "training"
@@ -140,7 +151,7 @@ def _chart(title: str, curves: list[Curve], marks: tuple[charts.Mark, ...]) -> c
         address = url_state.address("step", run=curve.run, split=url_state.VALIDATION if curve.validate else None)
         return charts.Series(name, colour, curve.steps, curve.values, address, curve.validate)
 
-    return charts.Chart(title, tuple(map(line, curves)), curves[0].unit, marks=marks)
+    return charts.Chart(title, tuple(map(line, lines)), lines[0].unit, marks=marks)
 
 
 def _example(example: Example) -> Element:

@@ -16,6 +16,9 @@ from rollscope.tracer.text import one_line
 
 FEWEST_ROLLOUTS = 128  # A smaller run is explained only on request.
 KEPT = 16
+# A run of this many rollouts takes minutes to read, so its newest steps are explained first.
+PREVIEW_FROM_ROLLOUTS = 20_000
+PREVIEW_STEPS = 16
 REST = 10  # A run that keeps changing is explained again after this multiple of the last analysis's time.
 ABANDONED_AFTER = 5.0  # seconds without anybody asking
 SAME_ONSET = 10  # steps by which the estimate of one onset may wander as a run grows
@@ -27,6 +30,7 @@ class SoFar:
     is_final: bool
     steps_read: int
     error: Exception | None  # why the latest try failed. It is not raised, so that it cannot stop `watch`.
+    preview: Explanation | None = None  # of a large run's newest steps alone. It knows nothing of earlier changes.
 
 
 def explanation_so_far(part: Part, against: Part | None = None, *, patience: float = 0.0) -> SoFar:
@@ -94,6 +98,12 @@ class Announcer:
         return messages
 
 
+def _steps_to_preview(part: Part) -> tuple[int, int] | None:
+    steps = [step for step in part.chosen_steps() if step is not None]
+    is_large = len(part.store.runs[part.run].index.step_of) >= PREVIEW_FROM_ROLLOUTS
+    return (steps[-PREVIEW_STEPS], steps[-1]) if is_large and len(steps) >= 3 * PREVIEW_STEPS else None
+
+
 class _Abandoned(Exception):
     pass
 
@@ -101,6 +111,7 @@ class _Abandoned(Exception):
 class _Task:
     def __init__(self) -> None:
         self._explanation: Explanation | None = None
+        self._preview: Explanation | None = None
         self._error: Exception | None = None
         self._versions: object = None
         self._worker: threading.Thread | None = None
@@ -116,11 +127,14 @@ class _Task:
                 worker.start()
         if worker is not None and self._explanation is None:
             worker.join(patience)
-        return SoFar(self._explanation, versions == self._versions, self._steps_read, self._error)
+        return SoFar(self._explanation, versions == self._versions, self._steps_read, self._error, self._preview)
 
     def _work(self, part: Part, against: Part | None, versions: object) -> None:
         self._steps_read, self._read_at = 0, time.monotonic()
         try:
+            if against is None and self._preview is None and (newest := _steps_to_preview(part)):
+                self._preview = explain(part.store, part.run, steps=newest, on_step=self._note_step)
+                self._steps_read = 0
             found = explain(part.store, part.run, steps=part.steps, against=against, on_step=self._note_step)
             self._explanation, self._error, self._versions = found, None, versions
         except _Abandoned:

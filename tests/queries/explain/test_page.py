@@ -1,6 +1,8 @@
 """The page that tells the story, in a real browser."""
 
+import os
 import re
+import sys
 
 import pytest
 from playwright.sync_api import expect
@@ -35,3 +37,37 @@ def test_the_overview_leads_to_the_story_and_the_story_to_its_evidence(tmp_path,
         expect(page.locator(".story").first).to_contain_text("against 0% in steps 1 to 9")
         page.goto(f"{url}/explain?steps=soon")
         expect(page.get_by_text("as in 30:60")).to_be_visible()
+
+
+# A dashboard for which this run is large, and which reads its older steps only once a file exists.
+SLOW_DASHBOARD = """
+import os, time
+from rollscope.cli import main
+from rollscope.queries.explain import live
+
+def explain(*arguments, steps, original=live.explain, **options):
+    while not os.path.exists(os.path.join(os.environ["GATES"], "newest" if steps else "whole")):
+        time.sleep(0.05)
+    return original(*arguments, steps=steps, **options)
+
+live.PREVIEW_FROM_ROLLOUTS, live.PREVIEW_STEPS, live.explain = 100, 8, explain
+main()
+"""
+
+
+@pytest.mark.slow
+def test_a_large_run_shows_its_curves_then_its_newest_steps_then_the_whole(tmp_path, page):  # noqa: F811
+    size = {"steps": 24, "onset": 6, "ramp": 3, "groups": 6, "size": 6, "strength": 0.8, "is_learning": False}
+    PlantedRun("leak", 0, [WORDS], **size).write(tmp_path / "runs/p/leak")
+    command, env = (sys.executable, "-c", SLOW_DASHBOARD), os.environ | {"GATES": str(tmp_path)}
+    with dashboard(tmp_path / "runs", command, env=env) as url:
+        page.goto(f"{url}/explain")
+        expect(page.get_by_text("Reading the rollouts.")).to_be_visible()
+        expect(page.locator(".js-plotly-plot", has_text="Mean reward")).to_be_visible()
+        (tmp_path / "newest").touch()
+        expect(page.get_by_text("This is of the newest 8 steps only.")).to_be_visible()
+        expect(page.get_by_text("288 rollouts of 8 steps were read.")).to_be_visible()
+        (tmp_path / "whole").touch()
+        expect(page.locator(".story").first).to_contain_text("Reward rose from")
+        expect(page.get_by_text("864 rollouts of 24 steps were read.")).to_be_visible()
+        expect(page.get_by_text("steps only.")).to_have_count(0)
