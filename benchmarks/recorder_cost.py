@@ -26,7 +26,7 @@ SHAPES = {
 PEERS_RUN = ("usual", "long")
 REPEATS = 5
 # Pairs of rounds in a repeat. The slow systems need fewer to stand out from the noise.
-PAIRS = {"stock": 2, "floor": 1, "rollscope": 3, "mlflow": 1, "phoenix": 1}
+PAIRS = {"stock": 2, "floor": 4, "rollscope": 8, "mlflow": 2, "phoenix": 2}
 LABELS = {
     "stock": "Stock verl against itself",
     "floor": "The floor",
@@ -98,7 +98,7 @@ def print_ratios(results):
             disk = theirs["bytes"] / ours["bytes"]
             print(f"{shape}: MLflow takes {caller:.0f}x the caller's CPU, {in_all:.0f}x in all, {disk:.0f}x the disk.")
         if ours and text and SHAPES[shape].extra != "none":
-            print(f"{shape}: {middle(ours['caller']) / middle(text['caller']):.2f}x a text turn's cost to the caller.")
+            print(f"{shape}: {middle(ours, 'caller') / middle(text, 'caller'):.2f}x a text turn's cost to the caller.")
 
 
 def main():

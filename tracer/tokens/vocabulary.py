@@ -70,7 +70,7 @@ class Vocabulary:
         """Special tokens are kept, as the model saw them."""
         if self._pieces is not None:
             return "".join(self._pieces[token] for token in ids if 0 <= token < len(self._pieces))
-        # This is five times as fast as the tokenizer, and the same unless a token is only part of a character.
+        # This is three times as fast as the tokenizer, and the same unless a token is only part of a character.
         if self._joinable is not None and REPLACEMENT not in (text := "".join(map(self._joinable.__getitem__, ids))):
             return text
         return self._decode(ids)
