@@ -15,8 +15,8 @@ from rollscope.queries.store.step_cache import fetch_by_step
 from rollscope.queries.store.step_index import Step
 from rollscope.tracer.format.frames import writer_of
 from rollscope.tracer.format.layout import BLOB_MEMORY_SECONDS
+from rollscope.tracer.format.records import BULK_TABLES
 
-BULK_TABLES = {"blobs", "long_results"}
 # For a writer's clock that is off, and for rows that are still on their way to the disk.
 MARGIN_SECONDS = 1800
 

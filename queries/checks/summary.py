@@ -129,7 +129,8 @@ def summarise_runs(store: Store, steps: Collection[Step] | None = None) -> dict[
         pools[total // POOLED_AT_ONCE].append(run)
     for runs in pools.values():
         own_steps = {step for run in runs for step in store.step_versions(run) if steps is None or step in steps}
-        audits = _audit(store, runs, list(own_steps))
+        with store.preloaded(run=runs, steps=own_steps):
+            audits = _audit(store, runs, list(own_steps))
         groups: dict[str, list[FindingGroup]] = defaultdict(list)
         for step in reversed(newest_first(own_steps)):
             for run in runs:

@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 import duckdb
 import pyarrow as pa
 
-from rollscope.queries.conversation.loading import ROLLOUTS_AT_ONCE, Rollouts, id_arrays, load_conversations
+from rollscope.queries.conversation.loading import ROLLOUTS_AT_ONCE, Rollouts, Row, id_arrays, load_conversations
 from rollscope.queries.conversation.masks import Masks
 from rollscope.queries.conversation.reader import Conversation, Ids
 from rollscope.queries.conversation.token_bytes import Speller, load_speller
@@ -96,14 +96,7 @@ def _replies(keys: pa.Array, runs: pa.Array, steps: pa.Array, ids: pa.Array, out
     store = _store_of(keys[0].as_py()).attempt("all")
     places = runs.to_pylist(), steps.to_pylist(), ids.to_pylist()
     with _one_at_a_time:
-        decoders = {
-            (run, step): each
-            for run, some in _by_run(store, *places).items()
-            for step, own in gather(
-                store, run, "decoders", functools.partial(_decoders, store, run), steps=some.steps
-            ).by_step.items()
-            for each in own
-        }
+        decoders = dict(_decoders(store, _by_run(store, *places)))
         texts = [
             decoder.text(name, output) if (decoder := decoders.get((run, step))) else None
             for run, step, name, output in zip(*places, id_arrays(outputs), strict=True)
@@ -122,8 +115,24 @@ class _Decoder(NamedTuple):
         return masks.hide(speller.spell(ids)) if speller and len(ids) else None
 
 
-def _decoders(store: Store, run: str, steps: list[Step]) -> Iterator[tuple[Step, _Decoder]]:
-    rows = store.fetch("conversation/tokenizers", dict, run=run, steps=steps, mask=MASK)
+def _decoders(store: Store, wanted: Mapping[str, Rollouts]) -> Iterator[tuple[tuple[str, Step], _Decoder]]:
+    """By run and step. They are kept, and one query serves all the runs that lack any."""
+
+    @functools.cache
+    def tokenizers() -> list[Row]:
+        steps = {step for rollouts in wanted.values() for step in rollouts.steps}
+        return store.fetch("conversation/tokenizers", dict, run=list(wanted), steps=steps, mask=MASK)
+
+    def compute(run: str, steps: list[Step]) -> Iterator[tuple[Step, _Decoder]]:
+        rows = [row for row in tokenizers() if row["run"] == run and row["step"] in steps]
+        return _decoders_of_run(store, run, steps, rows)
+
+    for run, rollouts in wanted.items():
+        found = gather(store, run, "decoders", functools.partial(compute, run), steps=rollouts.steps)
+        yield from (((run, step), decoder) for step, own in found.by_step.items() for decoder in own)
+
+
+def _decoders_of_run(store: Store, run: str, steps: list[Step], rows: list[Row]) -> Iterator[tuple[Step, _Decoder]]:
     masked = [name for row in rows for name in row["masked"] or ()]
     found = load_conversations(store, run, steps, masked) if masked else {}
     by_step: dict[Step, _Decoder] = {}

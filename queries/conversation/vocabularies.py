@@ -15,6 +15,9 @@ def load_vocabulary(store: Store, run: str, digest: str | None) -> Vocabulary | 
 @functools.lru_cache(maxsize=4)
 def _read_vocabulary(path: Path) -> Vocabulary | None:
     try:
-        return Vocabulary(path.read_text(encoding="utf-8"))
+        return _parse(path.read_text(encoding="utf-8"))
     except Exception:  # `tokenizers` raises the bare class for a file that it cannot parse.
         return None
+
+
+_parse = functools.lru_cache(maxsize=4)(Vocabulary)  # The runs of a sweep each keep a copy of one tokenizer.

@@ -24,6 +24,7 @@ from rollscope.queries.store.follower import Changes, RunFollower
 from rollscope.queries.store.scopes import SOURCES, Scope, literal, sources
 from rollscope.queries.store.tables import Cursor, LiveTables
 from rollscope.tracer.format.layout import RunError
+from rollscope.tracer.format.records import BULK_TABLES
 
 DISCOVERY_SECONDS = 5.0
 # Each thread has buffers of its own, so a training node's 200 cores would use up a memory limit by themselves.
@@ -41,6 +42,7 @@ class Database:
         self.lock = threading.RLock()
         self._has_whole_views = False
         self._extensions: list[Views] = []
+        self._copies: list[tuple[Scope, dict[str, str]]] = []
         self._refreshed_at = self._discovered_at = float("-inf")
 
         config: dict[str, Any] = {
@@ -95,13 +97,31 @@ class Database:
         with self.lock:
             self._define_extensions(sql)
             with self.noticing_damage():
-                selects = sources(self.runs, scope)
+                selects = next((copy for of, copy in self._copies if of == scope), None) or sources(self.runs, scope)
             cursor = self._duckdb.cursor()
             cursor.begin()
             cursor.execute("FROM stored.losses LIMIT 0").fetchall()  # This ties the live rows to the choice of files.
         with cursor:
             _set_scope(cursor, selects)
             yield cursor
+
+    @contextmanager
+    def copy_of(self, scope: Scope) -> Iterator[None]:
+        """Inside the block, cursors of this scope read a copy of its rows in memory, apart from the large values."""
+        schema = f"copy_{uuid.uuid4().hex}"
+        with self.lock, self._transaction() as cursor:
+            selects = sources(self.runs, scope)
+            cursor.execute(f"CREATE SCHEMA {schema}")
+            for name in selects.keys() - BULK_TABLES:
+                cursor.execute(f"CREATE TABLE {schema}.{name} AS {selects[name]}")
+                selects[name] = f"FROM {schema}.{name}"
+            self._copies.append(copy := (scope, selects))
+        try:
+            yield
+        finally:
+            with self.lock, self._transaction() as cursor:
+                self._copies.remove(copy)
+                cursor.execute(f"DROP SCHEMA {schema} CASCADE")
 
     @contextmanager
     def noticing_damage(self) -> Iterator[None]:

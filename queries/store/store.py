@@ -5,7 +5,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -18,12 +18,14 @@ from rollscope.queries.store.follower import RunFollower
 from rollscope.queries.store.scopes import Line, Scope
 from rollscope.queries.store.step_index import Step
 from rollscope.queries.store.tables import Cursor
+from rollscope.tracer.format.records import BULK_TABLES
 
 QueryError = duckdb.Error
 ResultT = TypeVar("ResultT")
 
 STREAM_ROWS = 256
 ATTEMPTS_BESIDE_PRUNE = 4
+PRELOADED_BYTES = 32 << 20  # of Parquet
 _SCOPE_PARAMETERS = ("run", "step", "steps", "id")
 # No file can be to blame for these.
 _NOT_DAMAGE = (
@@ -179,6 +181,18 @@ class Store:
         """
         with self._cursor(Scope(run, steps, trajectory_id, line)) as cursor:
             yield cursor
+
+    @contextmanager
+    def preloaded(self, *, run: Collection[str], steps: Collection[Step]) -> Iterator[None]:
+        """For many fetches with just these parameters. If the runs are small, each of their files is read only once."""
+        with ExitStack() as stack:
+            with self._database.lock, self._database.noticing_damage():
+                segments = [segment for name in run for segment in self.runs[name].sealed.values()]
+                paths = [path for each in segments for name, path in each.files.items() if name not in BULK_TABLES]
+            with suppress(QueryError, OSError):  # A damaged file is left to the fetches, which name it.
+                if sum(map(os.path.getsize, paths)) <= PRELOADED_BYTES:
+                    stack.enter_context(self._database.copy_of(Scope(run, set(steps), line=self.line)))
+            yield
 
     def _retry(self, read: Callable[[], ResultT]) -> ResultT:
         for _ in range(ATTEMPTS_BESIDE_PRUNE - 1):

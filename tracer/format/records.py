@@ -255,3 +255,4 @@ AnyRow = (
     | BlobRow
 )
 TABLES: dict[str, type[Row]] = {row.__struct_config__.tag: row for row in AnyRow.__args__}
+BULK_TABLES = frozenset({"blobs", "long_results"})

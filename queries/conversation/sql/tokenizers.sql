@@ -4,8 +4,8 @@ WITH with_masks AS (
     UNION SELECT trajectory_id FROM stored.deliveries WHERE contains(text, $mask)
 )
 SELECT
-    step, tokenizer, list(trajectory_id) AS rollouts,
+    run, step, tokenizer, list(trajectory_id) AS rollouts,
     list(trajectory_id) FILTER (trajectory_id IN (FROM with_masks)) AS masked
 FROM stored.trajectories
-GROUP BY step, tokenizer
+GROUP BY run, step, tokenizer
 ORDER BY count(*) DESC

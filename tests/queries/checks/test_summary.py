@@ -6,6 +6,7 @@ from rollscope.queries import Store
 from rollscope.queries.checks import summary
 from rollscope.queries.store import step_files
 from rollscope.tracer import Recorder
+from support.episodes import TOKENIZER, Episode
 
 
 def record(recorder, step, error):
@@ -70,3 +71,20 @@ def test_small_runs_checked_together_get_their_own_findings(tmp_path):
     assert together == {run: summary.summarise(store, run) for run in store.runs}
     assert {group.kind for group in together[max(store.runs)]} == {"failed_call", "recorder_loss"}
     assert [group.by_step for groups in summary.summarise_runs(store, [3]).values() for group in groups] == [{3: 2}]
+
+
+def test_small_runs_are_read_from_their_files_once_and_keep_their_own_text(tmp_path, monkeypatch):
+    for name, reply in (("a", "Fine."), ("b", "again and " * 200)):
+        with Recorder(tmp_path / name, tokenizer=TOKENIZER) as recorder:
+            Episode(recorder, step=1).say(reply).end()
+    store, audit = Store(tmp_path), summary._audit
+    alone = {run: summary.summarise(Store(tmp_path), run) for run in store.runs}
+
+    def audit_without_sequences(*arguments):
+        for file in tmp_path.glob("*/sealed/*/sequences.parquet"):
+            file.unlink()
+        return audit(*arguments)
+
+    monkeypatch.setattr(summary, "_audit", audit_without_sequences)
+    assert summary.summarise_runs(store) == alone
+    assert [[group.kind for group in groups] for groups in alone.values()] == [[], ["repetitive_reply"]]
