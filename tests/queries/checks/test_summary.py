@@ -87,4 +87,4 @@ def test_small_runs_are_read_from_their_files_once_and_keep_their_own_text(tmp_p
 
     monkeypatch.setattr(summary, "_audit", audit_without_sequences)
     assert summary.summarise_runs(store) == alone
-    assert [[group.kind for group in groups] for groups in alone.values()] == [[], ["repetitive_reply"]]
+    assert [[group.kind for group in groups] for groups in alone.values()] == [[], ["degenerate_repetition"]]
