@@ -219,7 +219,8 @@ class Narrator:
     def _unexplained(self, change: Change) -> Item:
         table = self._table
         item = Item("reward_change", ["No recorded behaviour accounts for it."], self._wording.onset_step(change))
-        item.interest, item.is_symptom = 2.3, not change.is_abrupt
+        # Only a jump that lasts can be behind what follows it.
+        item.interest, item.is_symptom = 2.3, not change.is_abrupt or change.last is not None
         sides = [table.rows_of(side) & ~np.isnan(table.reward) for side in (change.before, change.after)]
         shared = np.isin(table.prompt, np.intersect1d(table.prompt[sides[0]], table.prompt[sides[1]]))
         if len(np.unique(table.prompt[shared])) >= 10:
