@@ -124,11 +124,15 @@ class Database:
                 cursor.execute(f"DROP SCHEMA {schema} CASCADE")
 
     @contextmanager
-    def noticing_damage(self) -> Iterator[None]:
-        """Files that are found to be damaged inside this block leave the views, and enter `losses`."""
+    def noticing_damage(self, run: str | None = None) -> Iterator[None]:
+        """Files that are found to be damaged inside this block leave the views, and enter `losses`.
+
+        A block that reads one run names it, so that going through a folder's runs takes linear time.
+        """
+        followers = self.runs.values() if run is None else [self.runs[run]]
 
         def count() -> int:
-            return sum(len(segment.missing_rows) for run in self.runs.values() for segment in run.sealed.values())
+            return sum(len(segment.missing_rows) for each in followers for segment in each.sealed.values())
 
         before = count()
         yield

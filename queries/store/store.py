@@ -120,7 +120,7 @@ class Store:
 
     def damaged_files(self, run: str, steps: Collection[Step] | None = None) -> list[Path]:
         """The sealed files of these steps that are left out. They are then in `losses` too."""
-        with self._database.lock, self._database.noticing_damage():
+        with self._database.lock, self._database.noticing_damage(run):
             return self.runs[run].damaged_files(steps)
 
     def left_out(self) -> list[str]:
