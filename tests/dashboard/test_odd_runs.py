@@ -24,7 +24,7 @@ long = functools.partial(pytest.param, marks=pytest.mark.long)
 def command(*arguments):
     result = CliRunner().invoke(main, list(map(str, arguments)))
     assert result.exit_code == 0, result.output
-    return result.output
+    return result.stdout
 
 
 def finished(run, tokenizer=TOKENIZER):
