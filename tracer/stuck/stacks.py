@@ -4,8 +4,6 @@ import asyncio
 import functools
 import gc
 import re
-import sys
-import traceback
 from collections.abc import Iterable
 from concurrent.futures import Future
 from contextvars import Context
@@ -13,6 +11,14 @@ from itertools import starmap, takewhile
 from types import FrameType
 from typing import Any
 
+from rollscope.tracer.stuck.frames import (
+    coroutine_frames,
+    frames_of_threads,
+    thread_frames,
+    uninterrupted,
+    variable_of,
+    variables_of,
+)
 from rollscope.tracer.text import storable
 
 MAX_FRAMES = 100
@@ -29,7 +35,7 @@ _IS_LIBRARY = re.compile(
 
 
 def thread_stack(thread_id: int) -> list[str]:
-    return format_frames(frames_below(sys._current_frames().get(thread_id)))
+    return format_frames(thread_frames(thread_id))
 
 
 def task_stack(task: "asyncio.Task[Any]") -> list[str]:
@@ -37,8 +43,8 @@ def task_stack(task: "asyncio.Task[Any]") -> list[str]:
     loop = task.get_loop()
     running = asyncio.current_task(loop)
     if running is not None and leads_to(task, running):
-        top = getattr(running.get_coro(), "cr_frame", None)
-        for frames in map(frames_below, sys._current_frames().values()):
+        top = next(iter(coroutine_frames(running.get_coro())), None)
+        for frames in frames_of_threads():
             if top in frames:
                 return format_frames(frames[frames.index(top) :])
     return await_chain(task)
@@ -79,11 +85,7 @@ def every_task() -> list["asyncio.Task[Any]"]:
 
 def context_of(task: "asyncio.Task[Any]") -> Context | None:
     """A copy of the task's context variables. `Task.get_context` came only in Python 3.12."""
-    return next((held.copy() for held in gc.get_referents(task) if isinstance(held, Context)), None)
-
-
-def frames_below(innermost: FrameType | None) -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
+    return next((uninterrupted(held.copy) for held in gc.get_referents(task) if isinstance(held, Context)), None)
 
 
 def _executor_frames(waiter: object) -> list[FrameType]:
@@ -91,12 +93,11 @@ def _executor_frames(waiter: object) -> list[FrameType]:
     work = next((held for held in _held_by_callbacks(waiter) if isinstance(held, Future)), None)
     if work is None:
         return []
-    for innermost in sys._current_frames().values():
-        frames = frames_below(innermost)
+    for frames in frames_of_threads():
         for index, frame in enumerate(frames):
             if (
                 frame.f_code.co_qualname == "_WorkItem.run"
-                and getattr(frame.f_locals.get("self"), "future", None) is work
+                and getattr(variable_of(frame, "self"), "future", None) is work
             ):
                 return frames[index + 1 :]
     return []
@@ -104,26 +105,10 @@ def _executor_frames(waiter: object) -> list[FrameType]:
 
 def _held_by_callbacks(waiter: object) -> list[object]:
     """Only a callback's closure links the future of `shield` or `run_in_executor` to the work behind it."""
-    callbacks = getattr(waiter, "_callbacks", None) or ()
+    callbacks = uninterrupted(getattr, waiter, "_callbacks", None) or ()
     return gc.get_referents(
         *(cell for callback, _ in callbacks for cell in getattr(callback, "__closure__", None) or ())
     )
-
-
-def coroutine_frames(awaitable: Any) -> list[FrameType]:
-    frames: list[FrameType] = []
-    while awaitable is not None:
-        if type(awaitable).__name__ in ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper"):
-            # These hide what they drive, which for @asynccontextmanager is the code that matters.
-            awaitable = next(iter(gc.get_referents(awaitable)), None)
-        for frame, successor in (("cr_frame", "cr_await"), ("ag_frame", "ag_await"), ("gi_frame", "gi_yieldfrom")):
-            if hasattr(awaitable, successor):
-                frames += filter(None, [getattr(awaitable, frame, None)])  # Ray's compiled coroutines have none.
-                awaitable = getattr(awaitable, successor)
-                break
-        else:
-            break
-    return frames
 
 
 def _awaited_tasks(task: "asyncio.Task[Any]", frames: list[FrameType]) -> list["asyncio.Task[Any]"]:
@@ -133,8 +118,8 @@ def _awaited_tasks(task: "asyncio.Task[Any]", frames: list[FrameType]) -> list["
     # `wait_for`, `wait`, `as_completed` and task groups wait on a bare future, and keep their tasks in variables.
     for frame in takewhile(_is_async_library, reversed(frames)):
         if frame.f_code.co_qualname.startswith("as_completed."):
-            candidates += _tasks_behind(frame.f_locals.get("done"))
-        for value in list(frame.f_locals.values()):
+            candidates += _tasks_behind(variable_of(frame, "done"))
+        for value in variables_of(frame).values():
             held = value if isinstance(value, set) else getattr(value, "_tasks", None) or getattr(value, "_todo", None)
             candidates += list(held) if isinstance(held, set) else [value]
     pending = [item for item in candidates if isinstance(item, asyncio.Task) and not item.done()]

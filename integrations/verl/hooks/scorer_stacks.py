@@ -9,7 +9,8 @@ from typing import Any
 
 from rollscope.integrations.tasks import spawn
 from rollscope.tracer import Reward
-from rollscope.tracer.stuck.stacks import await_chain, coroutine_frames, every_task
+from rollscope.tracer.stuck.frames import coroutine_frames, variable_of
+from rollscope.tracer.stuck.stacks import await_chain, every_task
 
 FIRST_LOOK_SECONDS = 1.0
 MAX_LOOK_INTERVAL = 30.0
@@ -57,7 +58,7 @@ def _stacks_by_rollout(_actor: object) -> dict[tuple[str, ...], list[str]]:
     """Runs in a reward actor, in a thread beside its event loop."""
     stacks = {}
     for task in every_task():
-        batches: Any = (frame.f_locals.get("data") for frame in coroutine_frames(task.get_coro()))
+        batches = (variable_of(frame, "data") for frame in coroutine_frames(task.get_coro()))
         if columns := next((batch.non_tensor_batch for batch in batches if hasattr(batch, "non_tensor_batch")), None):
             stacks[tuple(str(columns[key][-1]) for key in _IDENTITY if key in columns)] = await_chain(task)
     return stacks

@@ -7,7 +7,6 @@ import asyncio
 import itertools
 import os
 import socket
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -19,8 +18,9 @@ import ray
 from ray.experimental import internal_kv
 
 from rollscope.tracer.stuck import spy
+from rollscope.tracer.stuck.frames import coroutine_frames, frames_of_threads
 from rollscope.tracer.stuck.motion import BUSY_CPU_SHARE, Motion
-from rollscope.tracer.stuck.stacks import await_chain, coroutine_frames, every_task, format_frames, frames_below
+from rollscope.tracer.stuck.stacks import await_chain, every_task, format_frames
 
 NAMESPACE = b"rollscope"
 # Listing a process's children reads all of /proc, so it is done this seldom, and only for a rank that stands still.
@@ -67,7 +67,7 @@ def _report(key: bytes, interval: float) -> None:
 
 
 def _current_task() -> list[str]:
-    for frames in map(frames_below, sys._current_frames().values()):
+    for frames in frames_of_threads():
         for index, frame in enumerate(frames):
             if _DISPATCHER in frame.f_code.co_filename:
                 return format_frames(frames[index:])
