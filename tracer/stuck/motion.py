@@ -24,6 +24,7 @@ class Motion:
         self._cpu_share = 0.0
         self._seen: set[int] = set()
         self._last: tuple[int, float, float, int] | None = None
+        self._was_new = False
 
     def observe(self, stack: list[str]) -> None:
         # Without the innermost line number, a loop that spins inside one function stands still.
@@ -34,7 +35,10 @@ class Motion:
             seconds = max(now - then, 1e-6)
             weight = 1 - math.exp(-seconds / CPU_AVERAGING_SECONDS)
             self._cpu_share += weight * ((cpu - last_cpu) / seconds - self._cpu_share)
-            if place not in self._seen or disk - last_disk > BUSY_DISK_BYTES_PER_SECOND * seconds:
+            # One sample is no evidence: a loop that polls for hours is now and then caught on a line of its own.
+            is_new = place not in self._seen
+            stays_in_new_code, self._was_new = self._was_new and (is_new or place == last_place), is_new
+            if stays_in_new_code or disk - last_disk > BUSY_DISK_BYTES_PER_SECOND * seconds:
                 self.note_work()
             elif place != last_place and self._cpu_share > BUSY_CPU_SHARE:
                 self.moved_at = now
