@@ -29,9 +29,9 @@ def test_the_run_lasts_on_the_launchers_node_and_the_log_says_where(model, tmp_p
     node = [sys.executable, "-m", "support.job_node", str(port), str(jobs_port)]
     (project := tmp_path / "project").mkdir()
     (project / "notes.txt").write_text("Something for Ray to upload.")
-    (temporary := tmp_path / "temporary").mkdir()
 
     with tempfile.TemporaryDirectory(dir="/tmp") as home, Processes(tmp_path) as processes:
+        (temporary := Path(home, "tmp")).mkdir()  # Ray's sockets go there, and their paths must be short.
         env = ray_environment(Path(home)) | {"RAY_ADDRESS": f"127.0.0.1:{port}", "TMPDIR": str(temporary)}
         env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         env["PYTHONPATH"] = str(Path(support.__path__[0]).parent)
