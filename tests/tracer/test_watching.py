@@ -5,6 +5,7 @@ import itertools
 import linecache
 import os
 import signal
+import socket
 import subprocess
 import threading
 from types import SimpleNamespace
@@ -182,6 +183,30 @@ def test_a_killed_workers_waits_are_lost_at_their_last_heartbeat(run):
     assert was_lost(Store(run), first[0])
 
 
+def test_a_trainer_that_waits_in_vain_names_its_dead_worker_in_the_log(run, capfd):
+    source = """
+        import sys, time
+        from rollscope.tracer import Recorder
+        recorder = Recorder(sys.argv[1], trainer=sys.argv[2])
+        rollouts = [recorder.trajectory("agent", step=1) for _ in range(3)]
+        time.sleep(3600)
+    """
+    trainer, log = Recorder(run, stuck_after=1), []
+
+    def open_rollouts(store):
+        return [writer.heartbeat.open_rollouts for each in store.runs.values() for writer in each.writers.values()]
+
+    with python(source, run, "an earlier job's") as stranger, python(source, run, trainer.writer) as worker:
+        try:
+            eventually(watch(run, lambda store: open_rollouts(store).count(3) == 2))
+        finally:
+            stranger.kill(), worker.kill()
+    with trainer.phase("gen", step=1):
+        eventually(lambda: log.append(capfd.readouterr().err) or "STUCK: phase gen" in "".join(log))
+    (line,) = [line for line in "".join(log).splitlines() if "LOST" in line]
+    assert f"LOST: worker process {worker.pid} on {socket.gethostname()} died with 3 rollouts open" in line
+
+
 NOW = 10_000.0
 
 
@@ -284,6 +309,9 @@ def test_new_code_and_computing_are_motion_but_polling_and_spinning_are_not(monk
     assert moves(two_functions, cpu_share=1)
     assert not moves(two_functions, cpu_share=0.05)
     assert not moves([f"a.py:{line} in spin" for line in range(6)], cpu_share=1)
+    sleep, ask, log = "a.py:1 in sleep", "a.py:5 in ask", "a.py:9 in log"
+    assert not moves([sleep, sleep, ask, sleep, log, sleep], cpu_share=0)
+    assert moves([sleep, sleep, ask, ask], cpu_share=0)
 
 
 BARRIER = [

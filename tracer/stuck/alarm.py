@@ -21,6 +21,7 @@ from rollscope.tracer.stuck.episodes import Episodes
 from rollscope.tracer.stuck.peers import Peers
 from rollscope.tracer.stuck.spy import look_into
 from rollscope.tracer.stuck.thresholds import FLOOR, identify
+from rollscope.tracer.text import one_line
 
 CHECK_INTERVAL = 2.0
 CLEAR_AFTER = 3.0
@@ -30,8 +31,10 @@ PEER_PATIENCE = 30.0
 
 
 class Alarm:
-    def __init__(self, status: WriterStatus, open_frames: dict[int, Frame], run: RunDirectory | None = None) -> None:
-        self._status, self._open_frames, self._run = status, open_frames, run
+    def __init__(
+        self, status: WriterStatus, open_frames: dict[int, Frame], run: RunDirectory | None = None, writer: str = ""
+    ) -> None:
+        self._status, self._open_frames, self._run, self._writer = status, open_frames, run, writer
         self._spans: dict[int, OpenCall | None] = {}
         self._exited_writers: set[str] = set()
         self._episodes = Episodes(CLEAR_AFTER)
@@ -75,8 +78,15 @@ class Alarm:
                 continue
             if peer.exited:
                 self._exited_writers.add(writer)
+                self._announce_death(peer)
             elif age < PEER_PATIENCE and (peer.host, peer.scribe_pid) != (self._status.host, self._status.scribe_pid):
                 yield peer, peer.updated_at + age
+
+    def _announce_death(self, peer: WriterStatus) -> None:
+        """A dead worker's own log no longer reaches anybody, and its trainer may wait for its rollouts for ever."""
+        if peer.trainer == self._writer and not peer.heartbeat.is_last and (count := peer.heartbeat.open_rollouts):
+            worker = one_line(f"worker process {peer.pid} on {peer.host}")
+            logger.warning("rollscope: LOST: %s died with %s open", worker, f"{count:,} rollout{'s' * (count > 1)}")
 
     def _look_if_silent(self, now: float) -> bool:
         """A frozen worker cannot sample its own stack. Returns whether a look from outside is under way."""

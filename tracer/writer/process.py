@@ -56,7 +56,7 @@ class WriterProcess:
         self._masker = Masker(self._folder.assets.get("tokenizers"), assignment.secrets)
         self._placeholders = Placeholders(name, self._losses)
         self._news: queue.SimpleQueue[_News] = queue.SimpleQueue()
-        self._alarm = Alarm(self._status, self._journal.open_frames, self._folder.run)
+        self._alarm = Alarm(self._status, self._journal.open_frames, self._folder.run, name)
 
     def serve(self) -> None:
         self._publish_status()
