@@ -55,7 +55,7 @@ def why_unsupported(config: Any, takes_several: bool | None = None) -> str | Non
     from verl.experimental.agent_loop.agent_loop import AgentLoopBase
 
     if not hasattr(AgentLoopBase, "ct_merge_context_msg"):
-        return "needs the loop API of verl 0.9. Upgrade verl."
+        return "needs the loop API of verl 0.9.1. Upgrade verl."
     if not (config.trainer.get("use_v1", False) if takes_several is None else takes_several):
         return (
             "returns several sequences for one rollout, which only verl's V1 trainer can take. "

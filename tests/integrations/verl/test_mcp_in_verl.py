@@ -19,7 +19,7 @@ from rollscope.integrations.verl import TracedMCPSearchTool, versions
 from rollscope.integrations.verl.tools.tool_config import accept_mcp_entries, read_entries
 from support.any_verl import since_verl, stock_worker, traced_worker
 from support.mcp_tools import load_tools, mcp_entry, other_tasks_end
-from support.runs import one, rows, tuples
+from support.runs import one, tuples
 from support.scripted import ScriptedServer, call, load_tokenizer, make_batch, make_config, responses, reward_handles
 from support.verl_parts import loop_entry, native_tool
 
@@ -69,7 +69,7 @@ async def test_arguments_that_are_no_object_are_malformed(model, tmp_path, run, 
     ]
 
 
-@since_verl(0, 9)  # as `SeeingLoop` is written for it
+@since_verl(0, 9, 1)  # as `SeeingLoop` is written for it
 async def test_a_loop_with_an_image_processor_is_handed_the_images(model, tmp_path, run, http_server):
     tools, loops = [mcp_entry(tmp_path, http_server.entry)], [loop_entry("seeing", "SeeingLoop")]
     config = make_config(model, tmp_path, {"R.agent.default_agent_loop": "seeing"}, tools=tools, loops=loops)
@@ -193,7 +193,10 @@ async def test_a_gym_seeds_each_episode_ends_it_and_gives_its_reward(gym, model,
     assert 'user\n{"world": 2147483647}' in first
     assert 'You see {"world": 7}.' in second
     assert re.findall(r"world (\d+) step (\d)", responses(output, model)[1]) == [("7", "1"), ("7", "2")]
-    assert rows(run, "FROM findings") == []
+    drops_the_newline_after_a_reply = versions.VERSION < (0, 9)
+    assert (
+        tuples(run, "SELECT DISTINCT kind FROM findings") == [("template_mismatch",)] * drops_the_newline_after_a_reply
+    )
 
 
 async def test_a_jobs_own_scorer_finds_the_gyms_reward(gym, model):

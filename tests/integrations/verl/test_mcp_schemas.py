@@ -60,6 +60,7 @@ def test_the_last_resort_is_what_a_native_tool_can_have():
 
 
 async def test_a_changed_tool_list_is_reported_once(http_server, tmp_path, recorder, caplog):
+    caplog.set_level("WARNING", logger="rollscope")  # Importing vLLM raises the level of pytest's handler too.
     echo = load_tools(tmp_path, http_server.entry, selected=["echo"], timeout=77)["echo"]
     echo.client._known_tools = [tool for tool in echo.client._known_tools if tool.name != "look"]
     for _ in range(2):

@@ -80,7 +80,7 @@ def test_the_override_reaches_the_server_actor_and_vllms_fields_reach_the_turn(m
     turn = one(tmp_path / "default-runs", "FROM turns")["metadata"]
     assert turn["stop_reason"] == "completed"
     assert "global_steps" in turn["extra_fields"]
-    if versions.VERSION >= (0, 9):  # Earlier ones do not pass it on.
+    if versions.VERSION >= (0, 9, 1):  # Earlier ones do not pass it on.
         assert turn["extra_fields"]["num_cached_tokens"] == vllm_stand_in.CACHED_TOKENS
 
 

@@ -265,7 +265,7 @@ def test_warnings_alone_exit_0(job):
     assert doctor.stderr == ""
 
 
-@since_verl(0, 9)
+@since_verl(0, 9, 1)
 def test_the_demos_config_shows_no_mistake(weighted_model, tmp_path):
     from rollscope.demo.runner import free_port, is_listening
     from support.runs import eventually
