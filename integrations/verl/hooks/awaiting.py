@@ -9,6 +9,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from rollscope.tracer.stuck.frames import uninterrupted, variables_of
+
 # Far more than any nesting of `gather`, `wait`, `wait_for` and task groups needs.
 MAX_FUTURES = 500
 
@@ -33,7 +35,7 @@ def _closure(start: list[Any], neighbours: Any) -> set[Any]:
 
 
 def _waiters_of(future: Any) -> Iterator[Any]:
-    for callback, _ in getattr(future, "_callbacks", None) or ():
+    for callback, _ in uninterrupted(getattr, future, "_callbacks", None) or ():
         yield from _woken_by(callback)
 
 
@@ -42,8 +44,8 @@ def _kept_by(future: Any) -> Iterator[Any]:
     if isinstance(future, asyncio.Task):
         yield from _tasks_among([getattr(future, "_fut_waiter", None)])
         coroutine: Any = future.get_coro()
-        while (frame := getattr(coroutine, "cr_frame", None)) is not None:
-            yield from _tasks_among(list(frame.f_locals.values()))
+        while (frame := uninterrupted(getattr, coroutine, "cr_frame", None)) is not None:
+            yield from _tasks_among(variables_of(frame).values())
             coroutine = coroutine.cr_await
 
 
