@@ -119,12 +119,15 @@ def _decoders(store: Store, wanted: Mapping[str, Rollouts]) -> Iterator[tuple[tu
     """By run and step. They are kept, and one query serves all the runs that lack any."""
 
     @functools.cache
-    def tokenizers() -> list[Row]:
+    def tokenizers_by_run() -> dict[str, list[Row]]:
         steps = {step for rollouts in wanted.values() for step in rollouts.steps}
-        return store.fetch("conversation/tokenizers", dict, run=list(wanted), steps=steps, mask=MASK)
+        by_run = defaultdict(list)
+        for row in store.fetch("conversation/tokenizers", dict, run=list(wanted), steps=steps, mask=MASK):
+            by_run[row["run"]].append(row)
+        return by_run
 
     def compute(run: str, steps: list[Step]) -> Iterator[tuple[Step, _Decoder]]:
-        rows = [row for row in tokenizers() if row["run"] == run and row["step"] in steps]
+        rows = [row for row in tokenizers_by_run()[run] if row["step"] in steps]
         return _decoders_of_run(store, run, steps, rows)
 
     for run, rollouts in wanted.items():
