@@ -85,8 +85,8 @@ class Alarm:
     def _announce_death(self, peer: WriterStatus) -> None:
         """A dead worker's own log no longer reaches anybody, and its trainer may wait for its rollouts for ever."""
         if peer.trainer == self._writer and not peer.heartbeat.is_last and (count := peer.heartbeat.open_rollouts):
-            worker = one_line(f"worker process {peer.pid} on {peer.host}")
-            logger.warning("rollscope: LOST: %s died with %s open", worker, f"{count:,} rollout{'s' * (count > 1)}")
+            death = f"worker process {peer.pid} on {peer.host} died with {count:,} rollout{'s' * (count > 1)} open"
+            logger.warning("rollscope: LOST: %s", one_line(death))
 
     def _look_if_silent(self, now: float) -> bool:
         """A frozen worker cannot sample its own stack. Returns whether a look from outside is under way."""
